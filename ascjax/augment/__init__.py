@@ -1,0 +1,1 @@
+"""Augmentations: pure functions of a key and some data, run on the device."""

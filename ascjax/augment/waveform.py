@@ -1,0 +1,99 @@
+"""Changes to one example's audio. All but `crop` keep its length."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ascjax.frontends.stft import inverse_stft, stft
+
+Audio = Float[Array, " samples"]
+
+_VOCODER_FFT, _OVERLAP, _OVERSAMPLING = 2048, 4, 4
+
+
+def crop(key: PRNGKeyArray, audio: Audio, length: int) -> Float[Array, " length"]:
+    start = jax.random.randint(key, (), 0, len(audio) - length + 1)
+    return jax.lax.dynamic_slice_in_dim(audio, start, length)
+
+
+def shift(key: PRNGKeyArray, audio: Audio, most: int) -> Audio:
+    """Rotates by up to `most` samples either way."""
+    return jnp.roll(audio, jax.random.randint(key, (), -most, most + 1))
+
+
+def gain(key: PRNGKeyArray, audio: Audio, most_db: float) -> Audio:
+    return audio * 10 ** (uniform(key, -most_db, most_db) / 20)
+
+
+def add_noise(key: PRNGKeyArray, audio: Audio, amplitudes: tuple[float, float]) -> Audio:
+    level_key, noise_key = jax.random.split(key)
+    noise = jax.random.normal(noise_key, audio.shape, audio.dtype)
+    return audio + uniform(level_key, *amplitudes) * noise
+
+
+def mask(key: PRNGKeyArray, audio: Audio, most: float) -> Audio:
+    """Silences one stretch of up to the share `most` of the length."""
+    return jnp.where(random_span(key, len(audio), most), 0, audio)
+
+
+def random_span(key: PRNGKeyArray, size: int, most: float) -> Array:
+    """True on one random run of up to the share `most` of `size` positions."""
+    length_key, start_key = jax.random.split(key)
+    length = jax.random.randint(length_key, (), 0, int(most * size) + 1)
+    position = jnp.arange(size) - jax.random.randint(start_key, (), 0, size - length + 1)
+    return (position >= 0) & (position < length)
+
+
+def uniform(key: PRNGKeyArray, low: float, high: float) -> Float[Array, ""]:
+    return jax.random.uniform(key, (), jnp.float32, low, high)
+
+
+def reverberate(key: PRNGKeyArray, audio: Audio, responses: Float[Array, "count taps"]) -> Audio:
+    """Convolves with one of the impulse responses, and cuts the tail."""
+    response = responses[jax.random.randint(key, (), 0, len(responses))]
+    size = 2 ** math.ceil(math.log2(len(audio) + len(response) - 1))
+    return jnp.fft.irfft(jnp.fft.rfft(audio, size) * jnp.fft.rfft(response, size))[: len(audio)]
+
+
+def time_stretch(audio: Audio, rate: Array | float, length: int | None = None) -> Audio:
+    """Plays `rate` times as fast at the same pitch, looping if the audio runs out.
+
+    A phase vocoder. It reads only frames that lie inside the audio, because a padded first frame
+    would leave its wrong phases in every frame after it.
+    """
+    length = length or len(audio)
+    n_fft = min(_VOCODER_FFT, 2 ** int(math.log2(len(audio) / 2)))
+    hop = n_fft // _OVERLAP
+    spectra = stft(audio, n_fft, hop)
+    magnitude = jnp.abs(spectra)
+    phasor = jnp.where(magnitude > 1e-20, spectra / jnp.maximum(magnitude, 1e-20), 1)
+    frames = math.ceil(length / hop) + _OVERLAP - 1
+    position = (jnp.arange(frames, dtype=jnp.float32) * rate) % (len(spectra) - 1)
+    before, weight = position.astype(jnp.int32), (position % 1)[:, None]
+    turns = phasor[before + 1] * phasor[before].conj()
+    # Products of unit phasors advance the phase with no angle to unwrap.
+    phases = jax.lax.associative_scan(jnp.multiply, jnp.concatenate([phasor[:1], turns[:-1]]))
+    blended = (1 - weight) * magnitude[before] + weight * magnitude[before + 1]
+    return inverse_stft(blended * phases, hop)[:length]
+
+
+def pitch_shift(audio: Audio, semitones: Array | float, most: float) -> Audio:
+    """Moves the pitch by at most `most` semitones, at the same speed."""
+    ratio = 2 ** (semitones / 12)
+    faster = _resample(audio, ratio, math.ceil(len(audio) * 2 ** (most / 12)))
+    return time_stretch(faster, 1 / ratio, len(audio))
+
+
+def _resample(audio: Audio, ratio: Array | float, length: int) -> Float[Array, " length"]:
+    """Reads the looped audio every `ratio` samples, less what would alias."""
+    spectrum, size = jnp.fft.rfft(audio), _OVERSAMPLING * len(audio)
+    kept = np.arange(len(spectrum), dtype=np.float32) * ratio < len(spectrum) - 1
+    fine = _OVERSAMPLING * jnp.fft.irfft(jnp.where(kept, spectrum, 0), size)
+    # Positions are a coarse part plus a fine one; a single float32 product would jitter.
+    step = jnp.round(jnp.asarray(ratio) * _OVERSAMPLING * 1024).astype(jnp.int32)
+    blocks, rest = np.divmod(np.arange(length, dtype=np.int32), 1024)
+    before, weight = blocks * step + rest * step // 1024, (rest * step % 1024) / 1024
+    return (1 - weight) * fine[before % size] + weight * fine[(before + 1) % size]

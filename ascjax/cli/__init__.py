@@ -1,0 +1,1 @@
+"""Flags, printing and dispatch. Nothing here imports JAX until a command needs it."""

@@ -1,0 +1,182 @@
+"""The command line's grammar: commands, their flags, config overrides and help."""
+
+import textwrap
+from dataclasses import dataclass
+
+from absl import flags
+
+from ascjax.errors import UserError, suggestion
+
+
+@dataclass(frozen=True)
+class Command:
+    """Names of flags are separated by spaces. `operand` is what follows the command, if anything."""
+
+    summary: str
+    required: str = ""
+    optional: str = ""
+    operand: str = ""
+
+    @property
+    def flags(self) -> list[str]:
+        return [*self.required.split(), *self.optional.split(), "cache_dir"]
+
+
+_RUNS = "workdir skip_bad_files distributed coordinator num_processes process_id"
+COMMANDS = {
+    "train": Command(
+        "Train, evaluate and save (the default). Run it again to resume. With no --data, a demo.",
+        "config",
+        f"data holdout {_RUNS}",
+    ),
+    "evaluate": Command(
+        "Score a model or an ensemble on test clips.",
+        "model data",
+        "output holdout without skip_bad_files",
+    ),
+    "predict": Command(
+        "Classify files and folders.",
+        "model",
+        "output format timeline overlap smooth plot embeddings without",
+        "PATH...",
+    ),
+    "compare": Command(
+        "Test whether two models differ by more than chance.",
+        "model data",
+        "output holdout skip_bad_files",
+    ),
+    "crossval": Command("Train one run for each value of a column.", "config data by", _RUNS),
+    "study": Command(
+        "Train variants with several seeds, and compare them.",
+        "config data",
+        f"seeds holdout {_RUNS}",
+    ),
+    "benchmark": Command(
+        "Measure throughput on this machine.",
+        "config",
+        "output batch_sizes precisions segments trace",
+    ),
+    "describe": Command("List a recipe's layers, parameters and MACs.", "config", "output classes"),
+    "check": Command("Audit a data set.", "data", "output holdout"),
+    "fetch": Command("Download a DCASE data set, or list them.", "", "output", "[NAME]"),
+    "export": Command("Write a portable .onnx or .stablehlo model.", "model output"),
+    "submit": Command("Write a DCASE entry.", "model data label", "task development output"),
+    "cache": Command("List the cache of decoded audio and compiled programs.", "", "clear"),
+}
+
+
+def _define() -> flags.FlagValues:
+    values = flags.FlagValues()
+    for name, text in {
+        "config": "A shipped recipe's or study's name, or a Python file with get_config().",
+        "data": "A data set's folder, a folder of class folders, or a manifest.",
+        "workdir": "Where the run goes. The default is runs/CONFIG-DATA.",
+        "output": "The file or folder to write.",
+        "holdout": "COLUMN=VALUE: test on these clips, and train on the rest.",
+        "by": "The column whose values are held out in turn, such as city, device or fold.",
+        "cache_dir": "Where decoded audio and compiled programs go.",
+        "plot": "A PNG file for the timeline of one recording.",
+        "trace": "A folder for a profiler trace.",
+        "label": "The entry's label, such as Name_Lab_task1a_1.",
+        "development": "The development set, whose test results go in the entry.",
+        "coordinator": "HOST:PORT of process 0. Implies --distributed.",
+    }.items():
+        flags.DEFINE_string(name, None, text, values)
+    for name, text in {
+        "model": "Runs' folders, separated by commas.",
+        "seeds": "Seeds in place of the study's own, separated by commas.",
+        "batch_sizes": "Batch sizes to time, separated by commas.",
+        "precisions": "Precisions to time: float32, mixed or both.",
+    }.items():
+        flags.DEFINE_list(name, [], text, values)
+    for name, text in {
+        "skip_bad_files": "Leave out files that cannot be decoded.",
+        "timeline": "Give a row for each window.",
+        "embeddings": "Add each file's embedding.",
+        "distributed": "Join the other hosts of a Slurm job or a TPU pod.",
+        "clear": "Empty the cache.",
+    }.items():
+        flags.DEFINE_boolean(name, False, text, values)
+    flags.DEFINE_enum("format", None, ["csv", "json", "dcase"], "The output's format.", values)
+    flags.DEFINE_enum("task", "1a", ["1a", "1b"], "Score clips, or segments.", values)
+    flags.DEFINE_enum("without", None, ["waveform", "spectrogram"], "Remove a branch.", values)
+    flags.DEFINE_float("overlap", 0, "The share by which windows overlap.", 0, 0.95, values)
+    flags.DEFINE_float("smooth", 0, "Average the timeline over this many seconds.", 0, None, values)
+    flags.DEFINE_integer("classes", 10, "The number of classes.", 2, None, values)
+    flags.DEFINE_integer("segments", 86_460, "The training set to project for.", 1, None, values)
+    flags.DEFINE_integer(
+        "num_processes", None, "How many processes share the run.", 1, None, values
+    )
+    flags.DEFINE_integer("process_id", None, "This process's number, from 0.", 0, None, values)
+    return values
+
+
+@dataclass(frozen=True)
+class Invocation:
+    command: str
+    flags: flags.FlagValues
+    operands: list[str]
+    overrides: dict[str, str]
+
+
+def parse(arguments: list[str]) -> Invocation:
+    values, overrides, rest, words = _define(), {}, ["ascjax"], iter(arguments)
+    for word in words:
+        if word.startswith("--config."):
+            name, equals, value = word.removeprefix("--config.").partition("=")
+            overrides[name] = value if equals else next(words, "")
+        elif word.startswith("--"):  # --cache-dir means --cache_dir
+            name, equals, value = word[2:].partition("=")
+            rest.append(f"--{name.replace('-', '_')}{equals}{value}")
+        else:
+            rest.append(word)
+    try:
+        operands = values(rest)[1:]
+    except flags.Error as error:
+        raise UserError(f"{error}\nSee `ascjax --help`.") from None
+    name = operands.pop(0) if operands else "train"
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name!r}. {suggestion(name, COMMANDS)}")
+    command, given = COMMANDS[name], [flag for flag in values if values[flag].present]
+    problems = [
+        *(f"needs --{flag}" for flag in command.required.split() if flag not in given),
+        *(f"needs a value after --{x}=" for x in given if values[x].value in ("", [])),
+        *(f"does not take --{flag}" for flag in given if flag not in command.flags),
+        *(f"does not take --config.{key}" for key in overrides if "config" not in command.flags),
+        *(f"does not take {operand!r}" for operand in operands if not command.operand),
+    ]
+    if problems:
+        raise UserError(f"`ascjax {name}` {problems[0]}. See `ascjax {name} --help`.")
+    return Invocation(name, values, operands, overrides)
+
+
+def help_text(arguments: list[str]) -> str:
+    name = next((word for word in arguments if word in COMMANDS), None)
+    if name is None:
+        lines = [f"  {name:10} {command.summary}" for name, command in COMMANDS.items()]
+        return "\n".join(
+            [
+                "ascjax: acoustic scene classification.\n",
+                "  ascjax --config=fusion                     a demo on synthetic scenes",
+                "  ascjax --config=compact --data=FOLDER      train on a folder per class",
+                "  ascjax predict --model=runs/NAME PATH...   classify recordings\n",
+                *lines,
+                "\n`ascjax COMMAND --help` lists a command's flags.",
+            ]
+        )
+    command, values = COMMANDS[name], _define()
+    required = [f"--{flag}={flag.upper()}" for flag in command.required.split()]
+    lines = [
+        " ".join(["ascjax", name, *required, command.operand]).strip(),
+        "",
+        command.summary,
+        "",
+    ]
+    lines += [f"  --{flag:16} {values[flag].help}" for flag in command.flags]
+    if "config" in command.flags:
+        from ascjax import recipes
+
+        shipped = recipes.shipped_names(recipes.SHIPPED / ("studies" if name == "study" else ""))
+        lines.append(f"  --{'config.NAME=VALUE':16} Change a setting: --config.train.epochs=5.\n")
+        lines.append(textwrap.fill(f"Shipped: {', '.join(shipped)}.", 100))
+    return "\n".join(lines)

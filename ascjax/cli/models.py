@@ -1,0 +1,117 @@
+"""The commands that take saved models."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ascjax import files
+from ascjax.cli.flags import Invocation
+from ascjax.data.audio import BadAudioError, find_audio, is_audio
+from ascjax.data.workers import each_file, refuse_or_skip
+from ascjax.errors import UserError
+from ascjax.evaluation import tables
+from ascjax.inference import output
+from ascjax.inference.classifier import Classifier, Prediction, load
+from ascjax.progress import say
+
+
+def _load(call: Invocation) -> Classifier:
+    return load(call.flags.model, without=call.flags.without, cache_dir=call.flags.cache_dir)
+
+
+def _audio_files(operands: list[str]) -> list[str]:
+    paths = []
+    for operand in operands:
+        if not Path(operand).is_dir():
+            paths.append(operand)
+        elif names := find_audio(Path(operand)):
+            paths += [str(Path(operand, name)) for name in names]
+        else:
+            raise UserError(f"{operand} holds no audio files.")
+    if not paths:
+        raise UserError("Name the files or folders to classify: ascjax predict --model=W PATH...")
+    return list(dict.fromkeys(paths))
+
+
+def predict(call: Invocation) -> None:
+    flags, paths, problems = call.flags, _audio_files(call.operands), {}
+    form = flags.format or ("json" if (flags.output or "").lower().endswith(".json") else "csv")
+    for is_wrong, message in (
+        (form == "dcase" and (flags.timeline or flags.embeddings), "DCASE's format is fixed"),
+        (flags.timeline and flags.embeddings, "Embeddings are of whole files; drop --timeline"),
+        (flags.smooth and not (flags.timeline or flags.plot), "--smooth needs --timeline"),
+        (flags.plot and len(paths) > 1, "--plot draws one recording; name a single file"),
+        (is_audio(flags.output or ""), "--output names an audio file; give a .csv or .json"),
+    ):
+        if is_wrong:
+            raise UserError(f"{message}. See `ascjax predict --help`.")
+    classifier = _load(call)
+
+    def results() -> Iterator[tuple[str, Prediction]]:
+        answers = each_file(
+            "Classifying", lambda x: classifier.predict_file(x, flags.overlap), paths
+        )
+        for path, result in zip(paths, answers, strict=True):
+            if isinstance(result, BadAudioError):
+                problems[path] = result
+                continue
+            if flags.smooth:
+                result = dataclasses.replace(
+                    result, timeline=result.timeline.smoothed(flags.smooth)
+                )
+            if flags.plot:
+                from ascjax.evaluation import plots
+
+                figure = plots.timeline(result.timeline, result.labels)
+                files.write(Path(flags.plot), plots.png(figure))
+            yield path, result
+
+    target = files.replacing(Path(flags.output)) if flags.output else None
+    with target or contextlib.nullcontext(sys.stdout) as file:
+        if form == "dcase":
+            output.write_dcase(file, classifier.labels, results())
+        else:
+            write = output.write_json if form == "json" else output.write_csv
+            write(file, output.records(results(), flags.timeline, flags.embeddings))
+    refuse_or_skip(problems, skip=None)
+
+
+def evaluate(call: Invocation) -> None:
+    from ascjax.workflows.evaluate import evaluate
+
+    flags = call.flags
+    options = {"holdout": flags.holdout, "skip_bad_files": flags.skip_bad_files}
+    metrics = evaluate(_load(call), flags.data, flags.output, **options)
+    for table in (*tables.group_tables(metrics), tables.overall_table(metrics)):
+        table.print()
+
+
+def compare(call: Invocation) -> None:
+    from ascjax.workflows.evaluate import compare
+
+    flags = call.flags
+    if len(flags.model) != 2:
+        raise UserError("`ascjax compare` takes two models: --model=FIRST,SECOND.")
+    first, second = (load(path, cache_dir=flags.cache_dir) for path in flags.model)
+    result = compare(first, second, flags.data, flags.holdout, flags.skip_bad_files)
+    tables.paired_table(result, *flags.model).print()
+    if flags.output:
+        files.write_json(Path(flags.output), result)
+
+
+def export(call: Invocation) -> None:
+    from ascjax.inference.export import export
+
+    gap = export(_load(call), Path(call.flags.output))
+    say(f"Wrote {call.flags.output}. Its probabilities are within {gap:.1g} of the model's.")
+
+
+def submit(call: Invocation) -> None:
+    from ascjax.workflows.submit import submit
+
+    flags = call.flags
+    folder = Path(flags.output or flags.label)
+    submit(_load(call), flags.data, flags.label, flags.task, folder, flags.development)
+    say(f"Wrote the entry to {folder}. Add its name and authors to {flags.label}.meta.yaml.")

@@ -1,0 +1,63 @@
+"""Which segments each step trains on, and the grain pipeline that fetches them ahead of time."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import grain
+import numpy as np
+from jaxtyping import Float, Int
+
+from ascjax.data.workers import THREADS
+
+T = TypeVar("T")
+
+
+class Order:
+    """Maps a step to its global batch. It keeps no position, so a run resumes from any step.
+
+    An epoch is a fresh shuffle, less its last partial batch. Fewer segments than a batch are
+    repeated to fill it. With `weights`, segments are drawn in proportion to them.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        batch_size: int,
+        seed: Sequence[int],
+        weights: Float[np.ndarray, " count"] | None = None,
+    ) -> None:
+        self.steps_per_epoch = max(1, count // batch_size)
+
+        @functools.lru_cache(maxsize=4)
+        def epoch_order(epoch: int) -> np.ndarray:
+            rng, size = np.random.default_rng([*seed, epoch]), self.steps_per_epoch * batch_size
+            if weights is None:
+                return np.resize(rng.permutation(count), size).reshape(-1, batch_size)
+            return rng.choice(count, size, p=weights / weights.sum()).reshape(-1, batch_size)
+
+        self._epoch_order = epoch_order
+
+    def __getitem__(self, step: int) -> Int[np.ndarray, " batch"]:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        return self._epoch_order(epoch)[position]
+
+
+def balancing_weights(labels: Int[np.ndarray, "count most"]) -> Float[np.ndarray, " count"]:
+    """Weights under which every class is drawn about equally often."""
+    counts = np.bincount(labels[labels >= 0])
+    return np.where(labels >= 0, 1 / counts[labels], 0).sum(axis=1)
+
+
+def prefetched(fetch: Callable[[int], T], steps: range) -> Iterator[T]:
+    """`fetch(step)` for each step, in order. One element is a whole batch, to spare the GIL."""
+    if not steps:
+        return
+    threads = min(8, THREADS)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+    dataset = grain.MapDataset.range(steps.start, steps.stop).map(fetch)
+    batches = iter(dataset.to_iter_dataset(options))
+    try:
+        yield from batches
+    finally:
+        batches.close()

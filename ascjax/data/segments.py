@@ -1,0 +1,76 @@
+"""The one rule that turns a recording into segments, for the store and for prediction alike."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import soxr
+from jaxtyping import Float, Float32, Int
+
+from ascjax.data.audio import Recording, Samples
+
+# What is left after the last whole segment gets a segment of its own if it passes this share.
+_MIN_REMAINDER = 0.1
+_PEAK_LEVEL = 32_767
+_GROUP_SAMPLES = 2**20
+
+
+class Segments(NamedTuple):
+    """Some segments of a recording, and the span of each in seconds."""
+
+    audio: Float32[np.ndarray, "count samples"]
+    spans: Float[np.ndarray, "count 2"]
+
+
+def resampled(recording: Recording, sample_rate: int) -> Iterator[Samples]:
+    if recording.sample_rate == sample_rate:
+        yield from recording.blocks
+        return
+    stream = soxr.ResampleStream(recording.sample_rate, sample_rate, 1)
+    for block in recording.blocks:
+        yield stream.resample_chunk(block)
+    yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def cut(recording: Recording, sample_rate: int, length: int, hop: int) -> Iterator[Segments]:
+    """Cuts segments `hop` apart, in memory that does not grow with the recording.
+
+    A recording shorter than one segment is looped to fill it. A remainder gets a last segment
+    that ends where the recording ends, and so overlaps the one before.
+    """
+    buffer, offset, start = np.zeros(0, np.float32), 0, 0
+
+    def at(starts: np.ndarray) -> Segments:
+        audio = np.lib.stride_tricks.sliding_window_view(buffer, length)[starts - offset]
+        return Segments(audio, np.stack([starts, starts + length], axis=1) / sample_rate)
+
+    group = max(1, _GROUP_SAMPLES // length)
+    for block in resampled(recording, sample_rate):
+        offset += max(0, len(buffer) - length)
+        buffer = np.concatenate([buffer[-length:], block])
+        starts = np.arange(start, offset + len(buffer) - length + 1, hop)
+        for first in range(0, len(starts), group):
+            yield at(starts[first : first + group])
+        start += hop * len(starts)
+    total = offset + len(buffer)
+    if start == 0:
+        yield Segments(np.resize(buffer, (1, length)), np.array([[0, total / sample_rate]]))
+    elif total - (start - hop + length) > _MIN_REMAINDER * hop:
+        yield at(np.array([total - length]))
+
+
+def quantize(audio: Any) -> tuple[Any, Any]:
+    """Whole numbers that fit int16, and a gain per segment. Takes NumPy or JAX arrays.
+
+    Rounding fills empty bands with noise, so prediction rounds just as the store does.
+    """
+    gains = abs(audio).max(axis=-1).clip(min=1e-20) / _PEAK_LEVEL
+    return (audio / gains[..., None]).round(), gains
+
+
+def nearest(
+    spans: Float[np.ndarray, "n 2"], others: Float[np.ndarray, "m 2"]
+) -> Int[np.ndarray, " n"]:
+    """For each span, the index of the span among `others` with the closest centre."""
+    centres = others.mean(axis=1)
+    return np.searchsorted((centres[1:] + centres[:-1]) / 2, spans.mean(axis=1))

@@ -1,0 +1,1 @@
+"""Metrics, comparisons, submissions and reports, all from one table of predictions."""

@@ -1,0 +1,20 @@
+"""Fits the temperature that makes probabilities honest on validation data."""
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from ascjax.evaluation.metrics import Matrix, losses
+from ascjax.inference.forward import probabilities_of
+
+# A validation set with no mistakes would otherwise drive the temperature to zero.
+_BOUNDS = (0.5, 10.0)
+
+
+def fit_temperature(logits: Matrix, targets: Matrix, multi_label: bool) -> float:
+    """The divisor of the logits with the lowest log loss."""
+
+    def loss(log_temperature: float) -> float:
+        probabilities = probabilities_of(logits, multi_label, np.exp(log_temperature))
+        return float(losses(probabilities, targets, multi_label).mean())
+
+    return float(np.exp(minimize_scalar(loss, bounds=np.log(_BOUNDS), method="bounded").x))

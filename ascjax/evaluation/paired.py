@@ -1,0 +1,57 @@
+"""Whether one model beats another on the same clips by more than chance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ascjax.data.splits import group_ids
+from ascjax.errors import UserError
+from ascjax.evaluation.metrics import hits, losses
+from ascjax.evaluation.scores import Scores
+
+_RESAMPLES = 4000
+
+
+def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict[str, Any]:
+    """`second` less `first`, with 95 % bootstrap intervals. Each side is one model's seeds.
+
+    Whole locations or recordings are resampled, since their segments and clips rise and fall
+    together. The interval covers the choice of test data; it does not cover the seeds.
+    """
+    shared = set.intersection(*(set(scores.clips["filename"]) for scores in (*first, *second)))
+    if not shared:
+        raise UserError("The models have no test clip in common. Train them on the same split.")
+    sides = [
+        [scores.subset(scores.clips["filename"].isin(shared).to_numpy()) for scores in side]
+        for side in (first, second)
+    ]
+    groups = group_ids(sides[0][0].clips)
+    count = int(groups.max()) + 1
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    weights = np.vstack([np.ones(count), draws])  # row 0 is the test set itself
+    result: dict[str, Any] = {"clips": len(shared), "groups": count}
+    for level in ("segment", "clip"):
+        before, after = (
+            np.mean([_weighted(scores, level, groups, weights) for scores in side], axis=0)
+            for side in sides
+        )
+        result[level] = {
+            name: {
+                "first": float(before[row, 0]),
+                "second": float(after[row, 0]),
+                "difference": float(after[row, 0] - before[row, 0]),
+                "interval": np.quantile((after - before)[row, 1:], [0.025, 0.975]).tolist(),
+            }
+            for row, name in enumerate(("accuracy", "log_loss"))
+        }
+    return result
+
+
+def _weighted(scores: Scores, level: str, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Accuracy and log loss under each row of group weights."""
+    owners = scores.owners if level == "segment" else np.arange(len(scores.clips))
+    probabilities, targets = getattr(scores, f"{level}_probabilities"), scores.targets[owners]
+    values = hits(probabilities, targets), losses(probabilities, targets, scores.multi_label)
+    sums = np.array([np.bincount(groups[owners], value) for value in values])
+    return sums @ weights.T / (weights @ np.bincount(groups[owners]))

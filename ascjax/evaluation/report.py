@@ -1,0 +1,120 @@
+"""`report.html`: one file with its pictures and audio inside. Users' text in it is escaped."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import soundfile
+from matplotlib.figure import Figure
+
+from ascjax import files, scales
+from ascjax.data import audio, segments
+from ascjax.evaluation import plots, tables
+from ascjax.evaluation.metrics import hits
+from ascjax.evaluation.scores import Scores
+from ascjax.frontends import learnable, log_mel
+from ascjax.inference.saved import SavedModel
+
+_MISTAKES, _RATE, _SECONDS, _HOP, _MELS = 6, 32_000, 10, 512, 96
+
+
+@dataclass(frozen=True)
+class Mistake:
+    filename: str
+    truth: str
+    predicted: str
+    confidence: str
+    picture: str
+    sound: str
+
+
+def write_page(
+    folder: Path,
+    title: str,
+    sections: Sequence[tables.Table | tuple[str, Figure]],
+    mistakes: Sequence[Mistake] = (),
+) -> None:
+    """Writes a report of tables and captioned figures."""
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    shown = [
+        part if isinstance(part, tables.Table) else {"title": part[0], "picture": _uri(part[1])}
+        for part in sections
+    ]
+    template = environment.get_template("report.html")
+    page = template.render(title=title, sections=shown, mistakes=mistakes)
+    files.write(folder / "report.html", page.encode(errors="replace"))
+
+
+def write_report(
+    folder: Path,
+    title: str,
+    scores: Scores,
+    metrics: dict[str, Any],
+    model: SavedModel | None = None,
+    leading: Sequence[tables.Table] = (),
+) -> None:
+    """The report of a run, an evaluation or a cross-validation."""
+    sections: list[Any] = [*leading, tables.overall_table(metrics)]
+    if (history := folder / "history.jsonl").is_file():
+        lines = [json.loads(line) for line in history.read_bytes().splitlines()]
+        sections.append(("Learning curves", plots.learning_curves(lines)))
+    if (record := folder / "range_test.json").is_file():
+        sections.append(("Range test", plots.range_test(files.read_json(record))))
+    if not scores.multi_label:
+        sections.append(("Confusion matrix, in clips", plots.confusion(scores)))
+    sections += [*tables.group_tables(metrics), ("Calibration", plots.calibration(scores))]
+    if model and (banks := _filterbanks(model)):
+        sections.append(("Filterbank", plots.filterbank(*banks, model.config.audio.sample_rate)))
+    write_page(folder, title, sections, list(_mistakes(scores)))
+
+
+def _filterbanks(model: SavedModel) -> tuple[np.ndarray, np.ndarray] | None:
+    """The initial and the learned taps of a sinc or Gabor first layer."""
+    layer = model.variables["params"].get("waveform", {}).get("block0", {})
+    rate, count = model.config.audio.sample_rate, model.config.model.widths[0]
+    if "low_hz" in layer:
+        pairs: Any = learnable.sinc_start(count, rate), (layer["low_hz"], layer["band_hz"])
+        initial, learned = (np.asarray(learnable.sinc_taps(a, b, rate)) for a, b in pairs)
+    elif "centre" in layer:
+        pairs = learnable.gabor_start(count, rate), (layer["centre"], layer["width"])
+        parts = (np.asarray(learnable.gabor_taps(a, b)) for a, b in pairs)
+        initial, learned = (taps[:, :count] + 1j * taps[:, count:] for taps in parts)
+    else:
+        return None
+    return initial, learned
+
+
+def _mistakes(scores: Scores) -> Iterator[Mistake]:
+    confidence, predicted = scores.clip_probabilities.max(axis=1), scores.predicted
+    wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
+    for index in wrong[np.argsort(-confidence[wrong])][:_MISTAKES]:
+        clip, length = scores.clips.iloc[index], _RATE * _SECONDS
+        try:
+            first = next(segments.cut(audio.from_file(clip["path"]), _RATE, length, length))
+        except audio.BadAudioError:
+            continue  # moved since it was scored
+        samples, seconds = first.audio[0], first.spans[0, 1]
+        kept = round(seconds * _RATE)
+        image = log_mel(samples, sample_rate=_RATE, n_fft=1024, hop_length=_HOP, n_mels=_MELS)
+        band_hz = scales.slaney_mel_points(_RATE / 2, _MELS + 2)[1:-1]
+        figure = plots.spectrogram(np.asarray(image)[:, : 1 + kept // _HOP], seconds, band_hz)
+        sound, peak = io.BytesIO(), max(np.abs(samples).max(), 1e-9)
+        soundfile.write(sound, 0.7 * samples[:kept] / peak, _RATE, format="MP3")
+        yield Mistake(
+            filename=clip["filename"],
+            truth=clip["label"],
+            predicted=predicted[index],
+            confidence=tables.percent(confidence[index]),
+            picture=_uri(figure),
+            sound="data:audio/mpeg;base64," + base64.b64encode(sound.getvalue()).decode(),
+        )
+
+
+def _uri(figure: Figure) -> str:
+    return "data:image/png;base64," + base64.b64encode(plots.png(figure)).decode()

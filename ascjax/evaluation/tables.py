@@ -1,0 +1,117 @@
+"""Tables of results, for the terminal, Markdown, CSV and the report."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+
+from ascjax import files
+
+_GROUPS = {
+    "by_class": "Class",
+    "by_device": "Device",
+    "by_device_seen": "Devices",
+    "by_city": "City",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+
+    def print(self) -> None:
+        table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for index, name in enumerate(self.header):
+            table.add_column(name, justify="right" if index else "left", overflow="fold")
+        for row in self.rows:
+            table.add_row(*row)
+        console = Console(markup=False, highlight=False, emoji=False)
+        if not console.is_terminal:
+            console.width = 400
+        console.print(self.title, table, self.note + "\n" * bool(self.note), sep="\n")
+
+    def markdown(self) -> str:
+        def line(cells: Sequence[str]) -> str:
+            return "| " + " | ".join(_plain(cell) for cell in cells) + " |\n"
+
+        rule = "| --- |" + " ---: |" * (len(self.header) - 1) + "\n"
+        body = line(self.header) + rule + "".join(map(line, self.rows))
+        return body + (f"\n{_plain(self.note)}\n" if self.note else "")
+
+    def save(self, stem: Path, values: Sequence[dict[str, Any]]) -> None:
+        """Writes `stem.md` as shown, and `stem.csv` with the unrounded `values`."""
+        files.write(stem.with_suffix(".md"), self.markdown())
+        with files.replacing(stem.with_suffix(".csv")) as file:
+            files.write_rows(file, [list(values[0]), *(list(row.values()) for row in values)])
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\\`*|<>\[\]&]|\b_|_\b", r"\\\g<0>", " ".join(text.splitlines()))
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.1f} %"
+
+
+def overall_table(metrics: dict[str, Any], title: str = "Test results") -> Table:
+    extra = ["mean_average_precision"] if "mean_average_precision" in metrics["clip"] else []
+    rows = [
+        [
+            f"{level.capitalize()}s",
+            f"{metrics[level]['count']:,}",
+            percent(metrics[level]["accuracy"]),
+            percent(metrics[level]["macro_accuracy"]),
+            f"{metrics[level]['log_loss']:.3f}",
+            *(f"{metrics[level][name]:.3f}" for name in extra),
+        ]
+        for level in ("segment", "clip")
+    ]
+    header = ["", "Count", "Accuracy", "Macro accuracy", "Log loss", *["mAP"] * len(extra)]
+    return Table(title, header, rows)
+
+
+def group_table(name: str, groups: dict[str, Any]) -> Table:
+    """One row for each class, device, city or fold."""
+    header = [name, "Clips", "Accuracy", "Log loss", "Segment accuracy", "Segment log loss"]
+    rows = [
+        [key, f"{group['clip']['count']:,}"]
+        + [
+            cell
+            for level in ("clip", "segment")
+            for cell in (percent(group[level]["accuracy"]), f"{group[level]['log_loss']:.3f}")
+        ]
+        for key, group in groups.items()
+    ]
+    return Table(f"By {name.lower()}", header, rows)
+
+
+def group_tables(metrics: dict[str, Any]) -> list[Table]:
+    return [group_table(name, metrics[key]) for key, name in _GROUPS.items() if key in metrics]
+
+
+def paired_table(result: dict[str, Any], first: str, second: str) -> Table:
+    rows = []
+    for level in ("segment", "clip"):
+        for name, scale, digits in (("accuracy", 100, 1), ("log_loss", 1, 3)):
+            entry = result[level][name]
+            low, high = (scale * end for end in entry["interval"])
+            rows.append(
+                [
+                    f"{level.capitalize()} {name.replace('_', ' ')}{' (%)' * (scale > 1)}",
+                    *(f"{scale * entry[side]:.{digits}f}" for side in ("first", "second")),
+                    f"{scale * entry['difference']:+.{digits}f}",
+                    f"{low:+.{digits}f} to {high:+.{digits}f}",
+                ]
+            )
+    note = f"Resampled over {result['groups']} locations or recordings ({result['clips']} clips)."
+    return Table(
+        "Paired comparison", ["", first, second, "Difference", "95 % interval"], rows, note
+    )

@@ -1,0 +1,87 @@
+"""One portable file with the front end inside: ONNX, or StableHLO through `jax.export`."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ascjax import files
+from ascjax.errors import UserError
+from ascjax.inference.classifier import Classifier
+from ascjax.inference.forward import forward
+from ascjax.ops import backend
+
+TOLERANCE = 2e-3
+
+Function = Callable[[jax.Array], jax.Array]
+Exported = tuple[bytes, Callable[[np.ndarray], np.ndarray]]
+
+
+def export(classifier: Classifier, path: Path) -> float:
+    """Writes `path` once it agrees with the model. Returns the largest gap in a probability."""
+    exporters = {".onnx": _onnx, ".stablehlo": _stablehlo}
+    if path.suffix.lower() not in exporters:
+        raise UserError(f"Name the output .onnx or .stablehlo, not {path.name!r}.")
+    audio = classifier.members[0].config.audio
+    if any(member.config.audio != audio for member in classifier.members):
+        raise UserError("These models differ in sample rate or segment length. Export each alone.")
+    exact = {"train.precision": "float32"}
+    members = [dataclasses.replace(m, config=m.config.override(exact)) for m in classifier.members]
+
+    def probabilities(segments: jax.Array) -> jax.Array:
+        activation = jax.nn.sigmoid if classifier.multi_label else jax.nn.softmax
+        results = []
+        for member in members:
+            logits, _ = forward(member.variables, segments, member.config)
+            order = np.array([member.labels.index(label) for label in classifier.labels])
+            results.append(activation(logits / member.temperature)[:, order])
+        return jnp.stack(results).mean(axis=0)
+
+    metadata = {
+        "labels": json.dumps(classifier.labels),
+        "sample_rate": str(audio.sample_rate),
+        "segment_samples": str(audio.segment_samples),
+    }
+    probes, reference = _probes(audio.segment_samples), Classifier(members)
+    with jax.default_matmul_precision("highest"):
+        with backend.target(backend.PORTABLE):
+            content, run = exporters[path.suffix.lower()](probabilities, len(probes[0]), metadata)
+        expected = [reference.predict(probe, audio.sample_rate).probabilities for probe in probes]
+    gap = float(np.abs(run(probes) - np.array(expected)).max())
+    if not gap <= TOLERANCE:
+        raise UserError(f"The export differs from the model by {gap:.2g}, so it was not written.")
+    files.write(path, content)
+    return gap
+
+
+def _probes(samples: int) -> np.ndarray:
+    """White noise, quiet noise that falls with frequency as scenes do, and silence."""
+    noise = np.random.default_rng(0).normal(size=(2, samples))
+    falling = np.fft.irfft(np.fft.rfft(noise[1]) / np.arange(20, 21 + samples // 2), samples)
+    return np.array([0.05 * noise[0], 0.005 * falling / falling.std(), 0 * falling], np.float32)
+
+
+def _onnx(function: Function, samples: int, metadata: dict[str, str]) -> Exported:
+    try:
+        import onnxruntime
+
+        from ascjax.inference.onnx_graph import to_onnx
+    except ImportError as error:
+        raise UserError(
+            "ONNX export needs two more packages: pip install onnx onnxruntime"
+        ) from error
+    content = to_onnx(function, samples, metadata)
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda audio: session.run(None, {"audio": audio})[0]
+
+
+def _stablehlo(function: Function, samples: int, metadata: dict[str, str]) -> Exported:
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, {samples}"), np.float32)
+    exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(shape)
+    # The format has no field for metadata, and the labels must travel in the same file.
+    content = dataclasses.replace(exported, fun_name=json.dumps(metadata)).serialize()
+    return bytes(content), lambda audio: np.asarray(jax.export.deserialize(content).call(audio))

@@ -1,0 +1,48 @@
+"""The program behind `ascjax` and `python -m ascjax.main`."""
+
+import importlib
+import os
+import sys
+
+from ascjax.cli import flags
+from ascjax.errors import UserError
+
+_MODULES = {
+    "training": ("train", "crossval", "study", "describe", "benchmark"),
+    "models": ("predict", "evaluate", "compare", "export", "submit"),
+    "data": ("check", "fetch", "cache"),
+}
+
+
+def main(arguments: list[str]) -> int:
+    """Runs one command and returns its exit status. A user's mistake gives no traceback."""
+    try:
+        if not arguments or {"-h", "--help", "--helpfull"} & set(arguments):
+            print(flags.help_text(arguments))
+            return 0
+        call = flags.parse(arguments)
+        module = next(name for name, commands in _MODULES.items() if call.command in commands)
+        getattr(importlib.import_module(f"ascjax.cli.{module}"), call.command)(call)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `ascjax predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        print("error: Out of memory. Lower --config.train.batch_size.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def run() -> None:
+    sys.exit(main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    run()

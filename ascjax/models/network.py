@@ -1,0 +1,36 @@
+"""Builds a config's network and its initial weights."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from ascjax.config import Config
+from ascjax.frontends.views import views_of
+from ascjax.models.fusion import Fusion
+from ascjax.models.layers import Mode
+from ascjax.models.resnext import ResNeXt
+
+Variables = dict[str, Any]  # Flax's "params" and "batch_stats"
+
+_ARCHITECTURES = {"fusion": Fusion, "resnext": ResNeXt}
+
+
+def build(config: Config, classes: int, mode: Mode) -> nn.Module:
+    """A module that maps `Views` to logits and an embedding."""
+    return _ARCHITECTURES[config.model.architecture](config, classes, mode)
+
+
+def initial_variables(config: Config, classes: int, key: PRNGKeyArray) -> Variables:
+    audio = jnp.zeros((1, config.audio.segment_samples), jnp.float32)
+    return dict(build(config, classes, Mode()).init(key, views_of(audio, config)))
+
+
+def variable_shapes(config: Config, classes: int) -> Variables:
+    return jax.eval_shape(lambda: initial_variables(config, classes, jax.random.key(0)))
+
+
+def parameter_count(variables: Variables) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))

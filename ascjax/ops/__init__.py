@@ -1,0 +1,1 @@
+"""Fast primitives. The only package that asks which backend it is on."""

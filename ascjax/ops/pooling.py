@@ -1,0 +1,118 @@
+"""Max pooling whose backward pass reads a one-byte index, not the input."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ascjax.ops import backend
+
+Pair = tuple[int, int]
+
+
+def pool_with_moments(
+    y: Float[Array, "batch height width channels"], sign: Float[Array, " channels"], window: Pair
+) -> tuple[
+    Float[Array, "batch new_height new_width channels"],
+    Float[Array, "batch channels"],
+    Float[Array, "batch channels"],
+]:
+    """Each window's maximum (minimum where `sign` is -1), and the means of `y` and of `y²`.
+
+    These are all that batch norm, a rising activation and max pooling need from `y`, because the
+    first two are monotone in each channel. Windows do not overlap, and a remainder is dropped.
+    """
+    return _pool_with_moments(y, sign.astype(y.dtype), window)
+
+
+def _windows(y: Array, window: Pair) -> Array:
+    batch, height, width, channels = y.shape
+    rows, columns = height // window[0], width // window[1]
+    whole = y[:, : rows * window[0], : columns * window[1]]
+    return whole.reshape(batch, rows, window[0], columns, window[1], channels)
+
+
+def _best(candidates: list[Array]) -> tuple[Array, Array]:
+    """The maximum, and the index of the first candidate that reaches it."""
+    best, index = candidates[0], jnp.zeros(candidates[0].shape, jnp.int8)
+    for position, candidate in enumerate(candidates[1:], start=1):
+        index = jnp.where(candidate > best, jnp.int8(position), index)
+        best = jnp.maximum(best, candidate)
+    return best, index
+
+
+def _forward(y: Array, sign: Array, window: Pair) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+    windows = _windows(y, window)
+    positions = itertools.product(range(window[0]), range(window[1]))
+    best, index = _best([windows[:, :, i, :, j] * sign for i, j in positions])
+    wide = y.astype(backend.wide_dtype(y.dtype)).reshape(y.shape[0], -1, y.shape[-1])
+    return (best * sign, wide.mean(1), (wide * wide).mean(1)), (y, index)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _pool_with_moments(y: Array, sign: Array, window: Pair) -> tuple[Array, Array, Array]:
+    pooled, mean, mean_square = _forward(y, sign, window)[0]
+    return pooled, mean, mean_square
+
+
+def _backward(
+    window: Pair, saved: tuple[Array, Array], grads: tuple[Array, Array, Array]
+) -> tuple[Array, None]:
+    (y, index), (pooled_grad, mean_grad, square_grad) = saved, grads
+    batch, height, width, channels = y.shape
+    positions = np.arange(window[0] * window[1], dtype=np.int8).reshape(window[0], 1, window[1], 1)
+    routed = jnp.where(index[:, :, None, :, None] == positions, pooled_grad[:, :, None, :, None], 0)
+    routed = routed.reshape(batch, index.shape[1] * window[0], -1, channels)
+    routed = jnp.pad(routed, [(0, 0), (0, height % window[0]), (0, width % window[1]), (0, 0)])
+    offset, slope = (g[:, None, None] / (height * width) for g in (mean_grad, 2 * square_grad))
+    return routed + (offset + slope * y.astype(slope.dtype)).astype(y.dtype), None
+
+
+_pool_with_moments.defvjp(_forward, _backward)
+
+
+def _halving_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
+    batch, height, width, channels = x.shape
+    padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-np.inf)
+    best, index = _best(
+        [
+            lax.slice(padded, (0, i, j, 0), (batch, i + height, j + width, channels), (1, 2, 2, 1))
+            for i, j in itertools.product(range(3), repeat=2)
+        ]
+    )
+    return best, (index, x[:0])  # the empty slice carries the input's shape
+
+
+@jax.custom_vjp
+def halving_max_pool(
+    x: Float[Array, "batch height width channels"],
+) -> Float[Array, "batch half_height half_width channels"]:
+    """ResNet's pooling: 3×3 windows at stride 2, padded by one."""
+    return _halving_forward(x)[0]
+
+
+def _halving_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array]:
+    index, like = saved
+    _, height, width, _ = like.shape
+    after = [(0, 0), (0, 1), (0, 1), (0, 0)]
+    batch, rows, columns, channels = grad.shape
+    index, grad = jnp.pad(index, after), jnp.pad(grad, after)
+    # An even position is the middle of one window; an odd one ends a window and starts the next.
+    sources = ([(0, 1)], [(0, 2), (1, 0)])
+
+    def phase(row_sources: list[Pair], column_sources: list[Pair]) -> Array:
+        total = jnp.zeros((), grad.dtype)
+        for (down, i), (right, j) in itertools.product(row_sources, column_sources):
+            view = np.s_[:, down : down + rows, right : right + columns]
+            total += jnp.where(index[view] == 3 * i + j, grad[view], 0)
+        return total
+
+    phases = jnp.stack([jnp.stack([phase(r, c) for c in sources], 3) for r in sources], 2)
+    return (phases.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width],)
+
+
+halving_max_pool.defvjp(_halving_forward, _halving_backward)

@@ -1,0 +1,79 @@
+"""Orbax checkpoints. They hold plain arrays, so any number of devices can resume them."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint.experimental.v1 as ocp
+
+from ascjax.errors import UserError
+from ascjax.models.network import Variables
+from ascjax.training.step import State
+
+
+@dataclass
+class Progress:
+    """What the loop has counted so far. The `epoch_` fields cover the unfinished epoch."""
+
+    step: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    epoch_loss_sum: float = 0.0
+    timed_segments: int = 0
+    timed_seconds: float = 0.0
+    best_epoch: int | None = None
+    best_loss: float | None = None
+
+
+def on_host(tree: Any) -> Any:
+    """A copy that outlives the donation of `tree`."""
+    return jax.tree.map(np.array, tree)
+
+
+class Checkpoints:
+    """Keeps the latest checkpoint. The one before goes only when its successor is whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._orbax = ocp.training.Checkpointer(
+            folder.absolute(),
+            save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(1),
+            preservation_policy=ocp.training.preservation_policies.LatestN(1),
+            cleanup_tmp_directories=True,
+        )
+
+    def restore(self, like: State) -> tuple[State, Variables | None, Progress] | None:
+        """The latest state, best variables and progress, if there are any."""
+        if self._orbax.latest is None:
+            return None
+        try:
+            saved = self._orbax.load_checkpointables()
+            arrays, progress = saved["arrays"], Progress(**saved["progress"])
+            best = _rebuilt(like.variables, arrays["best"]) if "best" in arrays else None
+            return _rebuilt(like, arrays["state"]), best, progress
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(
+                f"The checkpoint in {self._folder} is damaged ({error}). Restore it from a copy, "
+                "or train into a new --workdir."
+            ) from error
+
+    def save(self, state: State, best: Variables | None, progress: Progress) -> None:
+        """Starts a save of host arrays, which finishes in the background."""
+        arrays = {"state": _named(state)} | ({"best": _named(best)} if best else {})
+        parts = {"arrays": arrays, "progress": asdict(progress)}
+        self._orbax.save_checkpointables_async(progress.step, parts)
+
+    def close(self) -> None:
+        self._orbax.close()
+
+
+def _named(tree: Any) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): x for path, x in leaves}
+
+
+def _rebuilt(like: Any, named: dict[str, np.ndarray]) -> Any:
+    return jax.tree.unflatten(
+        jax.tree.structure(like), [np.asarray(named[n]) for n in _named(like)]
+    )

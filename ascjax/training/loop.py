@@ -1,0 +1,156 @@
+"""The training loop: steps, validation, checkpoints and orderly stops."""
+
+import collections
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from ascjax import progress as display
+from ascjax.config import Config
+from ascjax.data.loader import Order
+from ascjax.errors import UserError
+from ascjax.models.network import Variables
+from ascjax.ops.parallel import replicate
+from ascjax.training import hosts
+from ascjax.training.checkpoints import Checkpoints, Progress, on_host
+from ascjax.training.feed import Feed
+from ascjax.training.optimizers import one_cycle
+from ascjax.training.step import Constants, State
+
+_STEPS_IN_FLIGHT = 2  # the host reads a loss this late, so the device never waits for it
+_CHECKPOINT_SECONDS = 600
+_STEPS_BETWEEN_VOTES = 16  # hosts must agree to stop or to save, and a vote makes them wait
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that stays the same through a run."""
+
+    config: Config
+    step: Callable[..., tuple[State, jax.Array]]
+    constants: Constants
+    feed: Feed
+    order: Order
+    validate: Callable[[Variables], dict[str, Any]] | None
+    record: Callable[[list[dict[str, Any]]], None]
+
+
+def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variables, Progress]:
+    """Trains from the latest checkpoint, or else from `start`, and returns the chosen weights."""
+    saved, best, progress = checkpoints.restore(start) or (start, None, Progress())
+    total, size = int(job.constants.total_steps), job.config.train.batch_size
+    if progress.step:
+        display.say(f"Resuming at step {progress.step:,} of {total:,}.")
+    job.record(progress.history)
+    state, constants = replicate((saved, job.constants))
+    batches = job.feed.batches(job.order.__getitem__, range(progress.step, total))
+    pending: collections.deque[jax.Array] = collections.deque()
+    vote_every = _STEPS_BETWEEN_VOTES if jax.process_count() > 1 else 1
+    first_step, last_save = progress.step, time.perf_counter()
+
+    with (
+        _noting_signals() as signals,
+        display.bar("Training", total * size, "segments", progress.step * size) as advance,
+    ):
+
+        def settle(leaving: int) -> None:
+            while len(pending) > leaving:
+                loss = float(pending.popleft())
+                if not math.isfinite(loss):
+                    raise _diverged(progress.step - len(pending), job)
+                progress.epoch_loss_sum += loss
+                advance(size)
+
+        clock = time.perf_counter()
+        for batch in batches:
+            state, loss = job.step(state, batch, constants)
+            pending.append(loss)
+            progress.step += 1
+            ends_epoch = progress.step % job.order.steps_per_epoch == 0
+            is_due = bool(signals) or time.perf_counter() - last_save > _CHECKPOINT_SECONDS
+            saves = ends_epoch or (progress.step % vote_every == 0 and hosts.any_host(is_due))
+            compiled = progress.step == first_step + 1 < total
+            settle(leaving=0 if saves or compiled else _STEPS_IN_FLIGHT)
+            if not compiled:
+                progress.timed_segments += size
+                progress.timed_seconds += time.perf_counter() - clock
+            if saves:
+                saved = on_host(state)
+                if not all(np.isfinite(x).all() for x in jax.tree.leaves(saved)):
+                    raise _diverged(progress.step, job)
+                if ends_epoch and _end_epoch(job, state.variables, progress):
+                    best = saved.variables
+            clock = time.perf_counter()  # validation is left out of the speed; saving is not
+            if saves:
+                checkpoints.save(saved, best, progress)
+                last_save = time.perf_counter()
+                if progress.step < total and hosts.any_host(bool(signals)):
+                    display.say(f"Stopped at step {progress.step:,}. The same command resumes.")
+                    break
+        else:
+            if not signals or jax.process_count() > 1:
+                return best or saved.variables, progress
+    raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
+
+
+def _end_epoch(job: Job, variables: Variables, progress: Progress) -> bool:
+    """Adds a line to the history. Returns whether these weights are the ones to keep so far."""
+    per_epoch, total = job.order.steps_per_epoch, int(job.constants.total_steps)
+    share, _ = one_cycle(progress.step - 1, total, job.config.train.warmup)
+    line: dict[str, Any] = {
+        "epoch": progress.step // per_epoch,
+        "step": progress.step,
+        "train_loss": progress.epoch_loss_sum / per_epoch,
+        "learning_rate": float(share * job.constants.peak_rate),
+        "segments_per_second": progress.timed_segments / (progress.timed_seconds or math.inf),
+    }
+    text = f"Epoch {line['epoch']}/{total // per_epoch}: loss {line['train_loss']:.3f}"
+    is_best = False
+    if job.validate:
+        scores = job.validate(variables)
+        loss, accuracy = scores["segment"]["log_loss"], scores["clip"]["accuracy"]
+        line |= {"validation_log_loss": loss, "validation_accuracy": accuracy}
+        text += f", validation loss {loss:.3f} and clip accuracy {accuracy:.1%}"
+        if job.config.train.keep_best and (progress.best_loss is None or loss < progress.best_loss):
+            progress.best_epoch, progress.best_loss, is_best = line["epoch"], loss, True
+    progress.history.append(line)
+    progress.epoch_loss_sum = 0.0
+    job.record(progress.history)
+    display.say(f"{text}, {line['segments_per_second']:,.1f} segments/s")
+    return is_best
+
+
+def _diverged(step: int, job: Job) -> UserError:
+    return UserError(
+        f"The loss or the weights stopped being finite at step {step:,}. The last good checkpoint, "
+        "if there is one, is untouched. Train into a new --workdir with a "
+        f"--config.train.learning_rate below {float(job.constants.peak_rate):.3g}."
+    )
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Holds back the first Ctrl-C or SIGTERM, so that the loop can save before it stops."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+
+    def note(number: int, _: Any) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

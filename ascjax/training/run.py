@@ -1,0 +1,209 @@
+"""A whole run: prepare the data, train or resume, then save, score and report."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ascjax import files
+from ascjax.config import Config
+from ascjax.data.dataset import Dataset, label_indices, one_hot
+from ascjax.data.layouts import load_dataset
+from ascjax.data.loader import Order, balancing_weights
+from ascjax.errors import UserError
+from ascjax.evaluation.calibration import fit_temperature
+from ascjax.evaluation.metrics import metrics_of, overall
+from ascjax.evaluation.report import write_report
+from ascjax.evaluation.scores import Scores, mean_by_owner, save_scores
+from ascjax.inference.classifier import Classifier, load
+from ascjax.inference.forward import probabilities_of, stored_logits
+from ascjax.inference.saved import SavedModel, as_stored, save_model
+from ascjax.models.network import Variables, parameter_count
+from ascjax.ops import backend, parallel
+from ascjax.progress import say
+from ascjax.recipes import recipe
+from ascjax.training import hosts, transfer
+from ascjax.training import workdir as folders
+from ascjax.training.checkpoints import Checkpoints, Progress, on_host
+from ascjax.training.feed import Feed
+from ascjax.training.loop import Job, run_loop
+from ascjax.training.prepare import Prepared, impulse_responses, prepare, training_examples
+from ascjax.training.range_test import run_range_test
+from ascjax.training.step import Constants, programs
+
+
+def default_workdir(*parts: str | None) -> Path:
+    return Path("runs") / safe_name("-".join(part for part in parts if part))
+
+
+def safe_name(text: str) -> str:
+    """`text` as one folder name."""
+    return re.sub(r"[^\w.+=-]+|^\.", "_", text)[:100] or "_"
+
+
+def train(
+    config: Config | files.PathLike,
+    data: files.PathLike | Dataset,
+    workdir: files.PathLike | None = None,
+    *,
+    holdout: str | None = None,
+    cache_dir: files.PathLike | None = None,
+    skip_bad_files: bool = False,
+) -> dict[str, Any]:
+    """Trains, scores the test split and saves the model. Returns what `metrics.json` holds.
+
+    `config` is a config, a shipped recipe's name or a recipe's file. Called again with the same
+    `workdir`, it resumes the run, or returns its metrics if it has finished.
+    """
+    config = recipe(config)
+    dataset = data if isinstance(data, Dataset) else load_dataset(data)
+    folder = Path(workdir or default_workdir(config.name, dataset.name, holdout)).expanduser()
+    cache_root = files.cache_root(cache_dir)
+    backend.prepare_process(cache_root)
+    check_batch_size(config)
+    with folders.locked(folder) if hosts.is_writer() else contextlib.nullcontext():
+        folders.check_config(folder, config)
+        settings, responses = config.train, impulse_responses(config)
+        channels = len(config.features.kinds)
+        donor = transfer.load_donor(settings.init_from, channels) if settings.init_from else None
+        teacher = load(settings.teacher.split(",")) if settings.teacher else None
+        inherited = [np.zeros(0, np.int64)] + [source.seen for source in (donor, teacher) if source]
+        seen = np.concatenate(inherited)
+        prepared = prepare(dataset, config, holdout, seen, cache_root, skip_bad_files)
+        if hosts.is_writer():
+            folders.claim(folder, config, prepared.clips)
+        if hosts.any_host(hosts.is_writer() and folders.is_finished(folder)):
+            say(f"{folder} holds this run, finished. Give another --workdir to train again.")
+            return files.read_json(folder / "metrics.json")
+        variables, progress = _fit(config, prepared, folder, donor, teacher, responses)
+        model = _model(config, prepared, variables, seen, donor.devices if donor else ())
+        return _finish(model, prepared, progress, folder)
+
+
+def check_batch_size(config: Config) -> None:
+    size, devices = config.train.batch_size, jax.device_count()
+    if size % devices:
+        raise UserError(
+            f"A batch of {size} does not divide over {devices} devices. "
+            f"Set --config.train.batch_size={math.ceil(size / devices) * devices}."
+        )
+
+
+def _fit(
+    config: Config,
+    data: Prepared,
+    folder: Path,
+    donor: transfer.Donor | None,
+    teacher: Classifier | None,
+    responses: np.ndarray | None,
+) -> tuple[Variables, Progress]:
+    settings, compiled = config.train, programs(config, len(data.labels))
+    start = on_host(compiled.start(config.seed))
+    if donor:
+        start = start._replace(variables=transfer.transplant(start.variables, donor))
+    examples = training_examples(data, config, teacher)
+    feed, count = Feed(examples, settings.data_location), len(examples.segments)
+    weights = balancing_weights(examples.labels) if settings.balanced else None
+    order = Order(count, settings.batch_size, (config.seed, 0), weights)
+    epochs = max(settings.epochs, math.ceil(settings.min_steps / order.steps_per_epoch))
+    say(
+        f"Training {parameter_count(start.variables):,} parameters on {count:,} segments of "
+        f"{len(data.labels)} classes for {epochs} epochs, on {backend.hardware()}, in {folder}."
+    )
+
+    peak, record = settings.learning_rate, folder / "range_test.json"
+    if peak is None and hosts.any_host(record.is_file()):
+        peak = files.read_json(record)["peak_rate"]
+    elif peak is None:
+        result = run_range_test(config, start, feed, count, responses)
+        peak = result.peak_rate
+        say(f"The range test picked a peak rate of {peak:.3g}.")
+        if hosts.is_writer():
+            files.write_json(record, dataclasses.asdict(result))
+
+    def validate(variables: Variables) -> dict[str, Any]:
+        return overall(_score(config, variables, data, "validation"))
+
+    total = np.int32(epochs * order.steps_per_epoch)
+    with (
+        contextlib.closing(folders.History(folder)) as history,
+        contextlib.closing(Checkpoints(folder / "checkpoints")) as checkpoints,
+    ):
+        job = Job(
+            config=config,
+            step=compiled.step,
+            constants=Constants(np.int32(config.seed), np.float32(peak), total, responses),
+            feed=feed,
+            order=order,
+            validate=validate if len(data.part("validation")) else None,
+            record=history if hosts.is_writer() else lambda _: None,
+        )
+        return run_loop(job, start, checkpoints)
+
+
+def _logits(
+    config: Config, variables: Variables, data: Prepared, split: str
+) -> tuple[np.ndarray, np.ndarray]:
+    segments, owners = data.store.segments_of(data.part(split).index.to_numpy())
+    return stored_logits(parallel.replicate(variables), config, data.store, segments), owners
+
+
+def _score(
+    config: Config, variables: Variables, data: Prepared, split: str, temperature: float = 1.0
+) -> Scores:
+    logits, owners = _logits(config, variables, data, split)
+    multi_label, clips = config.train.multi_label, data.part(split).reset_index(drop=True)
+    segments = probabilities_of(logits, multi_label, temperature)
+    return Scores(
+        clips, data.labels, mean_by_owner(segments, owners), segments, owners, multi_label
+    )
+
+
+def _model(
+    config: Config,
+    data: Prepared,
+    variables: Variables,
+    seen: np.ndarray,
+    devices: tuple[str, ...],
+) -> SavedModel:
+    variables, temperature = as_stored(variables, config), 1.0
+    if config.train.calibrate:
+        logits, owners = _logits(config, variables, data, "validation")
+        indices = label_indices(data.part("validation"), data.labels, config.train.multi_label)
+        targets = one_hot(indices, len(data.labels))[owners]
+        temperature = fit_temperature(logits, targets, config.train.multi_label)
+    used = data.clips[data.clips["split"] != "test"]  # validation clips shape the model too
+    return SavedModel(
+        config=config,
+        labels=data.labels,
+        variables=variables,
+        seen=np.union1d(seen, used["fingerprint"]),
+        devices=tuple(sorted({*devices, *data.part("train").get("device", ())})),
+        temperature=temperature,
+    )
+
+
+def _finish(model: SavedModel, data: Prepared, progress: Progress, folder: Path) -> dict[str, Any]:
+    scores = _score(model.config, model.variables, data, "test", model.temperature)
+    scores = dataclasses.replace(scores, trained_devices=model.devices)
+    metrics = metrics_of(scores) | {
+        "train_segments_per_second": progress.timed_segments / progress.timed_seconds,
+        "train_seconds": progress.timed_seconds,
+        "parameters": parameter_count(model.variables),
+        "epoch": progress.best_epoch or len(progress.history),
+    }
+    if len(data.part("validation")):
+        validation = _score(model.config, model.variables, data, "validation", model.temperature)
+        metrics["validation"] = overall(validation)
+    if hosts.is_writer():
+        save_model(model, folder / "model")
+        save_scores(scores, folder)
+        write_report(folder, folder.name, scores, metrics, model=model)
+        files.write_json(folder / "metrics.json", metrics)  # last: it marks the run as finished
+    hosts.wait_for_all()
+    return metrics

@@ -1,0 +1,136 @@
+"""One compiled step: augmentation, front end, network, loss and update."""
+
+import functools
+import json
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int16, PRNGKeyArray
+
+from ascjax.augment.pipeline import augmented_views
+from ascjax.config import Config, from_dict
+from ascjax.models.layers import Mode
+from ascjax.models.network import Variables, build, initial_variables
+from ascjax.ops import backend
+from ascjax.ops.parallel import DEVICES, data_parallel
+from ascjax.training.optimizers import Scalar, one_cycle, optimizer
+
+Data = Array | np.ndarray
+
+
+class State(NamedTuple):
+    step: Any
+    variables: Variables
+    optimizer: Any
+
+
+class Batch(NamedTuple):
+    """One device's examples. `teacher` holds softened probabilities when distilling."""
+
+    levels: Int16[Data, "batch samples"]
+    gains: Float[Data, " batch"]
+    targets: Float[Data, "batch classes"]
+    takes_response: Bool[Data, " batch"]
+    teacher: Float[Data, "batch classes"] | None = None
+
+
+class Constants(NamedTuple):
+    """What differs between seeds and folds. These are inputs, so they share a compiled step."""
+
+    seed: Any
+    peak_rate: Any
+    total_steps: Any
+    responses: Float[Data, "count taps"] | None = None
+
+
+def initial_state(config: Config, classes: int, seed: Any) -> State:
+    variables = initial_variables(config, classes, jax.random.key(seed))
+    moments = optimizer(config.train, 0.0, 0.0).init(variables["params"])
+    return State(jnp.zeros((), jnp.int32), variables, moments)
+
+
+def update(
+    state: State,
+    batch: Batch,
+    responses: Any,
+    key: PRNGKeyArray,
+    rate: Scalar,
+    momentum: Scalar,
+    config: Config,
+) -> tuple[State, Float[Array, ""]]:
+    """The state after one batch, and the loss before it. It runs under `data_parallel`."""
+    settings = config.train
+    augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
+    views, (targets, teacher) = augmented_views(
+        augment_key,
+        batch.levels * batch.gains[:, None],
+        (batch.targets, batch.teacher),
+        config,
+        DEVICES,
+        responses,
+        jnp.asarray(batch.takes_response),
+    )
+    mode = Mode(True, backend.compute_dtype(settings.precision), DEVICES)
+    network = build(config, targets.shape[1], mode)
+    entropy = (
+        optax.sigmoid_binary_cross_entropy if settings.multi_label else optax.softmax_cross_entropy
+    )
+
+    def loss_of(params: Any) -> tuple[Array, Any]:
+        outputs: Any = network.apply(
+            {**state.variables, "params": params},
+            views,
+            rngs={"dropout": dropout_key},
+            mutable=["batch_stats"],
+        )
+        (logits, _), statistics = outputs
+        loss = entropy(logits, targets).mean()
+        if teacher is not None:
+            weight, temperature = settings.teacher_weight, settings.teacher_temperature
+            imitation = temperature**2 * entropy(logits / temperature, teacher).mean()
+            loss = (1 - weight) * loss + weight * imitation
+        return loss, statistics
+
+    params = state.variables["params"]
+    (loss, statistics), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+    loss, grads = DEVICES.mean((loss, grads))
+    changes, moments = optimizer(settings, rate, momentum).update(grads, state.optimizer, params)
+    variables = {**statistics, "params": optax.apply_updates(params, changes)}
+    return State(state.step + 1, variables, moments), loss
+
+
+def train_step(state: State, batch: Batch, constants: Constants, config: Config) -> Any:
+    share, momentum = one_cycle(state.step, constants.total_steps, config.train.warmup)
+    key = jax.random.fold_in(jax.random.key(constants.seed), 1)
+    rate = constants.peak_rate * share
+    return update(state, batch, constants.responses, key, rate, momentum, config)
+
+
+class Programs(NamedTuple):
+    """`start(seed)` gives a state; `step(state, batch, constants)` donates its state."""
+
+    start: Any
+    step: Any
+
+
+def programs(config: Config, classes: int) -> Programs:
+    """A config's compiled functions, shared by the runs that differ only in their constants."""
+    same = {"seed": 0, "name": "", "train.epochs": 1, "train.learning_rate": 1.0}
+    return _programs(json.dumps(asdict(config.override(same))), classes)
+
+
+@functools.lru_cache(maxsize=4)
+def _programs(settings: str, classes: int) -> Programs:
+    config = from_dict(json.loads(settings))
+
+    def start(seed: Any) -> State:
+        return initial_state(config, classes, seed)
+
+    def step(state: State, batch: Batch, constants: Constants) -> Any:
+        return train_step(state, batch, constants, config)
+
+    return Programs(jax.jit(start), data_parallel(step, in_axes=(None, 0, None), donate=(0,)))

@@ -1,0 +1,127 @@
+"""A run's folder: who may write to it, what it belongs to, and its logs."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import filelock
+import pandas as pd
+
+from ascjax import files
+from ascjax.config import Config, from_dict
+from ascjax.errors import UserError, listing
+
+FORMAT_VERSION = 1
+
+_OUTPUTS = ["config.json", "clips.json", "split.csv", "range_test.json", "history.jsonl", "tensorboard", "checkpoints", "model", "predictions.csv", "scores.npz", "report.html", "metrics.json"]
+# These change how a run is carried out, and not what it learns.
+_FREE_TO_CHANGE = ("name", "train.data_location", "range_test.chunk_size")
+_CLIP_COLUMNS = ["filename", "label", "split", "fingerprint"]
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Holds `folder` for this job. The system frees the lock if the job is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(folder / ".lock", blocking=False):
+            yield
+    except filelock.Timeout:
+        raise UserError(
+            f"Another job is using {folder}. Wait, or give another --workdir."
+        ) from None
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "metrics.json").is_file()
+
+
+def _has_results(folder: Path) -> bool:
+    steps = (path.name.isdigit() for path in folder.glob("checkpoints/*"))
+    return is_finished(folder) or (folder / "model").is_dir() or any(steps)
+
+
+def check_config(folder: Path, config: Config) -> None:
+    """Refuses a folder that holds anything but a run of `config`, or a run with no results."""
+    if not (folder / "run.json").is_file():
+        if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
+            raise UserError(
+                f"{folder} is not an ascjax run, and training would overwrite its "
+                f"{listing(taken)}. Give another --workdir."
+            )
+    elif (version := files.read_json(folder / "run.json")["format_version"]) > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {version}. Upgrade ascjax to continue it.")
+    elif differences := _config_differences(folder, config):
+        _refuse_if_results(folder, f"another config: {'; '.join(differences)}")
+
+
+def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
+    """Records the config and the clips, after checking them against any that are there."""
+    rows = clips[_CLIP_COLUMNS].to_numpy().tolist()
+    if (folder / "clips.json").is_file():
+        difference = _data_difference(files.read_json(folder / "clips.json"), rows)
+        if not difference and not _config_differences(folder, config):
+            return
+        _refuse_if_results(folder, f"other data: {difference}")
+    for name in _OUTPUTS:  # at most the remains of a run that never reached a checkpoint
+        path = folder / name
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    files.write_json(folder / "run.json", {"format_version": FORMAT_VERSION})
+    files.write_json(folder / "config.json", asdict(config))
+    with files.replacing(folder / "split.csv") as file:
+        files.write_rows(file, [_CLIP_COLUMNS[:3], *(row[:3] for row in rows)])
+    files.write(folder / "clips.json", json.dumps(rows))
+
+
+def _refuse_if_results(folder: Path, what: str) -> None:
+    if _has_results(folder):
+        raise UserError(f"{folder} holds a run with {what}. Give another --workdir for this one.")
+
+
+def _config_differences(folder: Path, config: Config) -> list[str]:
+    if not (folder / "config.json").is_file():
+        return []
+    old = from_dict(files.read_json(folder / "config.json")).flat()
+    return [
+        f"{name} was {old[name]!r} and is now {value!r}"
+        for name, value in config.flat().items()
+        if value != old[name] and name not in _FREE_TO_CHANGE
+    ]
+
+
+def _data_difference(old_rows: list[list[Any]], new_rows: list[list[Any]]) -> str:
+    old, new = ({row[0]: row[1:] for row in rows} for rows in (old_rows, new_rows))
+    changes = {"added": new.keys() - old.keys(), "removed": old.keys() - new.keys()}
+    for index, what in enumerate(("relabelled", "in another split", "with changed audio")):
+        changes[what] = {name for name in new.keys() & old if new[name][index] != old[name][index]}
+    return "; ".join(
+        f"clips {what}: {listing(sorted(names), 3)}" for what, names in changes.items() if names
+    )
+
+
+class History:
+    """Writes `history.jsonl` and TensorBoard scalars as epochs end."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._board, self._written = folder, None, 0
+
+    def __call__(self, lines: list[dict[str, Any]]) -> None:
+        from tensorboardX import SummaryWriter
+
+        files.write(self._folder / "history.jsonl", "".join(json.dumps(x) + "\n" for x in lines))
+        if self._board is None:  # a killed run may have logged an epoch that it never saved
+            shutil.rmtree(self._folder / "tensorboard", ignore_errors=True)
+        board = self._board = self._board or SummaryWriter(str(self._folder / "tensorboard"))
+        for line in lines[self._written :]:
+            for name in line.keys() - {"epoch", "step"}:
+                board.add_scalar(name, line[name], line["step"])
+        board.flush()
+        self._written = len(lines)
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()

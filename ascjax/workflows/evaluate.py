@@ -1,0 +1,118 @@
+"""Scores saved models on clips that none of them has learned from."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascjax import files
+from ascjax.config import Branch
+from ascjax.data import splits
+from ascjax.data.audio import BadAudioError, fingerprint_of
+from ascjax.data.dataset import Dataset, label_indices
+from ascjax.data.layouts import load_dataset
+from ascjax.data.workers import each_file, refuse_or_skip
+from ascjax.errors import UserError
+from ascjax.evaluation.metrics import metrics_of
+from ascjax.evaluation.paired import paired_difference
+from ascjax.evaluation.report import write_report
+from ascjax.evaluation.scores import Scores, save_scores
+from ascjax.inference.classifier import Classifier, load
+from ascjax.progress import say
+
+
+class AllSeenError(UserError):
+    """Every clip that could be scored is one that a model has learned from."""
+
+
+def score(
+    classifier: Classifier,
+    dataset: Dataset,
+    holdout: str | None = None,
+    skip_bad_files: bool = False,
+) -> tuple[Scores, int]:
+    """Scores the test split, or every clip if there is none. Also counts the seen clips left out."""
+    dataset.require_labels()
+    clips = splits.given_split(dataset, holdout).assign(path=dataset.paths())
+    if (clips["split"] == "test").any():
+        clips = clips[clips["split"] == "test"]
+    label_indices(clips, classifier.labels, classifier.multi_label)  # refuses unknown labels
+    paths = clips["path"].tolist()
+    prints = list(each_file("Reading", fingerprint_of, paths))
+    bad = {p: x for p, x in zip(paths, prints, strict=True) if isinstance(x, BadAudioError)}
+    refuse_or_skip(bad, skip_bad_files)
+    clips = clips[~clips["path"].isin(bad)]
+    clips = clips.assign(fingerprint=[x for x in prints if isinstance(x, int)])
+    if clips.empty:
+        raise UserError(f"None of the clips to score in {dataset.source} can be read.")
+    seen = clips["fingerprint"].isin(classifier.seen)
+    if seen.all():
+        raise AllSeenError(
+            f"A model has trained on each of these {len(clips):,} clips, so scoring them would "
+            "not be a test. Use other recordings, or the --holdout that it was trained with. For "
+            "cross-validation models, the out-of-fold results are in the crossval's workdir."
+        )
+    if seen.any():
+        say(f"Left out {seen.sum():,} clips that a model trained on; scoring {(~seen).sum():,}.")
+    clips = clips[~seen].reset_index(drop=True)
+
+    def classify(path: str) -> tuple[np.ndarray, np.ndarray]:
+        result = classifier.predict(path)
+        return result.probabilities, result.timeline.probabilities
+
+    results: Any = each_file("Scoring", classify, clips["path"].tolist())
+    by_clip, by_segment = zip(*results, strict=True)
+    scores = Scores(
+        clips=clips,
+        labels=classifier.labels,
+        clip_probabilities=np.stack(by_clip),
+        segment_probabilities=np.concatenate(by_segment),
+        owners=np.repeat(np.arange(len(clips)), [len(part) for part in by_segment]),
+        multi_label=classifier.multi_label,
+        trained_devices=tuple(sorted({d for m in classifier.members for d in m.devices})),
+    )
+    return scores, int(seen.sum())
+
+
+def require_no_run(folder: Path) -> None:
+    if (folder / "run.json").exists():
+        raise UserError(f"{folder} holds a run, whose results would be overwritten. Give another.")
+
+
+def evaluate(
+    model: files.PathLike | Sequence[files.PathLike] | Classifier,
+    data: files.PathLike,
+    output: files.PathLike | None = None,
+    *,
+    holdout: str | None = None,
+    without: Branch | None = None,
+    skip_bad_files: bool = False,
+) -> dict[str, Any]:
+    """Returns the metrics. With `output`, also writes them there, with predictions and a report."""
+    folder = Path(output).expanduser() if output else None
+    if folder:
+        require_no_run(folder)
+    classifier = model if isinstance(model, Classifier) else load(model, without=without)
+    dataset = load_dataset(data)
+    scores, left_out = score(classifier, dataset, holdout, skip_bad_files)
+    metrics = metrics_of(scores) | {"seen_clips_left_out": left_out}
+    if folder:
+        save_scores(scores, folder)
+        alone = classifier.members[0] if len(classifier.members) == 1 else None
+        write_report(folder, f"Evaluation on {dataset.name}", scores, metrics, model=alone)
+        files.write_json(folder / "metrics.json", metrics)
+    return metrics
+
+
+def compare(
+    first: Classifier,
+    second: Classifier,
+    data: files.PathLike,
+    holdout: str | None = None,
+    skip_bad_files: bool = False,
+) -> dict[str, Any]:
+    """The paired difference between two models, on the test clips that neither has seen."""
+    dataset = load_dataset(data)
+    sides = ([score(model, dataset, holdout, skip_bad_files)[0]] for model in (first, second))
+    return paired_difference(*sides)

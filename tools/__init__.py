@@ -1,0 +1,1 @@
+"""PyTorch peers and the side-by-side comparison. Not part of the installed package."""

@@ -1,0 +1,147 @@
+"""The networks in plain PyTorch: the peer for speed, and an independent check of values.
+
+They take the same inputs as ours, except that spectrograms are precomputed and channels come
+first. One-dimensional layers are two-dimensional with a height of 1, so channels-last applies.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+from flax.traverse_util import flatten_dict
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ascjax.config import Config
+
+
+def named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
+class Sinc(nn.Module):
+    def __init__(self, filters: int, sample_rate: int) -> None:
+        super().__init__()
+        ends = 2595 * np.log10(1 + np.array([30, sample_rate / 2 - 100]) / 700)
+        edges = torch.tensor(700 * (10 ** (np.linspace(*ends, filters + 1) / 2595) - 1)).float()
+        self.low_hz, self.band_hz = nn.Parameter(edges[:-1]), nn.Parameter(edges.diff())
+        self.sample_rate = sample_rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        low = 50 + self.low_hz.abs()[:, None]
+        high = (low + 50 + self.band_hz.abs()[:, None]).clamp(max=self.sample_rate / 2)
+        like: dict[str, Any] = {"dtype": low.dtype, "device": low.device}
+        angle = 2 * torch.pi * torch.arange(-125, 0, **like) / self.sample_rate
+        window = 0.54 - 0.46 * torch.cos(2 * torch.pi * torch.linspace(0, 124.5, 125, **like) / 251)
+        left = (torch.sin(high * angle) - torch.sin(low * angle)) / (angle * (high - low)) * window
+        taps = torch.cat([left, torch.ones_like(low), left.flip(1)], dim=1)
+        return functional.conv2d(x, taps[:, None, None], padding=(0, 125))
+
+
+class Branch(nn.Sequential):
+    def __init__(self, config: Config, waveform: bool) -> None:
+        super().__init__()
+        inputs = 1 if waveform else len(config.features.kinds)
+        for index, width in enumerate(config.model.widths):
+            conv: nn.Module = nn.Conv2d(inputs, width, 3, padding=1)
+            if waveform and index == 0:
+                conv = Sinc(width, config.audio.sample_rate)
+            elif waveform:
+                conv = nn.Conv2d(inputs, width, (1, 7), padding=(0, 3))
+            pool = nn.MaxPool2d((1, config.model.waveform_pool) if waveform else 2)
+            block = named(conv=conv, norm=nn.BatchNorm2d(width), act=nn.LeakyReLU(), pool=pool)
+            self.add_module(f"block{index}", block)
+            inputs = width
+        self.add_module("latent", nn.Sequential(nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten()))
+
+
+class Fusion(nn.Module):
+    """Sum fusion with a sinc first layer."""
+
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        self.waveform, self.spectrogram = Branch(config, True), Branch(config, False)
+        self.head, inputs = nn.Sequential(), 4 * config.model.widths[-1]
+        for index, width in enumerate(config.model.head):
+            self.head.add_module(f"drop{index}", nn.Dropout(config.model.dropout))
+            self.head.add_module(f"dense{index}", nn.Linear(inputs, width))
+            self.head.add_module(f"act{index}", nn.LeakyReLU())
+            self.head.add_module(f"norm{index}", nn.BatchNorm1d(width))
+            inputs = width
+        self.head.add_module("drop", nn.Dropout(config.model.dropout))
+        self.head.add_module("output", nn.Linear(inputs, classes))
+
+    def forward(self, audio: Tensor, spectrogram: Tensor) -> Tensor:
+        return self.head(self.waveform(audio[:, None, None]) + self.spectrogram(spectrogram))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, groups: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, width, 1, bias=False), nn.BatchNorm2d(width)
+        self.conv2 = nn.Conv2d(width, width, 3, stride, 1, groups=groups, bias=False)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = nn.Conv2d(width, 2 * width, 1, bias=False), nn.BatchNorm2d(2 * width)
+        self.downsample = nn.Sequential()
+        if stride > 1 or inputs != 2 * width:
+            self.downsample.append(nn.Conv2d(inputs, 2 * width, 1, stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(2 * width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
+        return (self.bn3(self.conv3(y)) + self.downsample(x)).relu_()
+
+
+def trunk(config: Config, channels: int) -> nn.Sequential:
+    """ResNeXt up to its pooled features, with timm's names for its weights."""
+    model, inputs = config.model, config.model.widths[0] // 2
+    layers = named(
+        conv1=nn.Conv2d(channels, inputs, 7, 2, 3, bias=False),
+        bn1=nn.BatchNorm2d(inputs),
+        act=nn.ReLU(inplace=True),
+        pool=nn.MaxPool2d(3, 2, 1),
+    )
+    for stage, (width, depth) in enumerate(zip(model.widths, model.depths, strict=True), 1):
+        blocks = [Bottleneck(inputs, width, model.groups, 1 if stage == 1 else 2)]
+        blocks += [Bottleneck(2 * width, width, model.groups, 1) for _ in range(depth - 1)]
+        layers.add_module(f"layer{stage}", nn.Sequential(*blocks))
+        inputs = 2 * width
+    layers.add_module("latent", nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+    return layers
+
+
+class ResNeXt(nn.Module):
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        channels, (hidden,) = len(config.features.kinds), config.model.head
+        self.input_norm, self.trunk = nn.BatchNorm2d(channels), trunk(config, channels)
+        self.head = named(
+            dense0=nn.Linear(2 * config.model.widths[-1], hidden),
+            act=nn.ReLU(),
+            drop=nn.Dropout(config.model.dropout),
+            output=nn.Linear(hidden, classes),
+        )
+
+    def forward(self, audio: Tensor, spectrogram: Tensor) -> Tensor:
+        return self.head(self.trunk(self.input_norm(spectrogram)))
+
+
+def build(config: Config, classes: int) -> nn.Module:
+    return {"fusion": Fusion, "resnext": ResNeXt}[config.model.architecture](config, classes)
+
+
+_LEAVES = {"weight": ("kernel", "scale"), "running_mean": ("mean",), "running_var": ("var",)}
+
+
+def to_torch(module: nn.Module, collections: dict[str, Any]) -> dict[str, Tensor]:
+    """Our variables or gradients under `module`'s names and in its layouts."""
+    ours = {"_".join(path[1:]): np.array(x) for path, x in flatten_dict(collections).items()}
+    state = {}
+    for name in module.state_dict():
+        *path, leaf = (part for part in name.split(".") if part not in ("head", "conv"))
+        for key in ("_".join([*path, option]) for option in _LEAVES.get(leaf, (leaf,))):
+            if key in ours:
+                x = ours[key]
+                state[name] = torch.tensor(x.transpose(3, 2, 0, 1) if x.ndim == 4 else x.T)
+    return state
