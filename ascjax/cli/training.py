@@ -114,6 +114,7 @@ def benchmark(call: Invocation) -> None:
     from ascjax.workflows.benchmark import benchmark
 
     backend.keep_freed_memory()  # and no compilation cache, so that compile times are true
+    backend.use_every_core()
     sizes = _numbers(call, "batch_sizes")
     result = benchmark(config, sizes, flags.precisions, flags.segments, flags.trace)
     header = [

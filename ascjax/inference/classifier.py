@@ -1,6 +1,8 @@
 """Classifies recordings of any length with one model or an ensemble."""
 
 import collections
+import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -72,7 +74,11 @@ class Classifier:
             if without and (model.architecture != "fusion" or len(model.branches) < 2):
                 raise UserError(f"Only a model with two branches can go without its {without}.")
         self._without = without
-        self._variables = jax.device_put([member.variables for member in members])
+        # Batches go to the devices in turn, each of which gets the weights on first use.
+        self._devices = itertools.cycle(jax.local_devices())
+        self._weights = functools.cache(
+            lambda index, device: jax.device_put(members[index].variables, device)
+        )
 
     @property
     def seen(self) -> np.ndarray:
@@ -143,7 +149,8 @@ class Classifier:
             for first in range(0, len(group.audio), size):
                 batch = group.audio[first : first + size]
                 whole = batch if len(batch) == size else np.resize(batch, (size, length))
-                pending.append((len(batch), run(self._variables[index], whole)))
+                weights = self._weights(index, next(self._devices))
+                pending.append((len(batch), run(weights, whole)))
                 collect(leaving=_IN_FLIGHT)
         collect(leaving=0)
         order = [member.labels.index(label) for label in self.labels]
@@ -163,4 +170,5 @@ def load(
     """
     paths = [models] if isinstance(models, str | os.PathLike) else models
     backend.cache_compilations(files.cache_root(cache_dir))
+    backend.use_every_core()
     return Classifier([load_model(path) for path in paths], without)

@@ -70,12 +70,13 @@ def stored_logits(
     variables: Variables, config: Config, store: Store, segments: Int[np.ndarray, " n"]
 ) -> Float[np.ndarray, "n classes"]:
     """The logits of stored segments, shared out over every device and host."""
-    score = _programs(_identity(config), None)[1]
+    score, devices = _programs(_identity(config), None)[1], jax.local_device_count()
+    variables = parallel.replicate(variables, devices)
     size = backend.inference_batch(config.audio.segment_samples) * jax.device_count()
     batches = np.resize(segments, (-(-len(segments) // size), size))  # padding is dropped below
 
     def fetch(index: int) -> tuple[np.ndarray, np.ndarray]:
-        mine = parallel.host_part(batches[index])
+        mine = parallel.host_part(batches[index], devices)
         return store.read(mine), store.gains[mine]
 
     results: list[Any] = []

@@ -11,9 +11,8 @@ from jaxtyping import Array, Float
 from ascjax.frontends import learnable
 from ascjax.models.layers import BatchNorm, Mode, uniform
 from ascjax.ops import backend
-from ascjax.ops.conv import convolve
+from ascjax.ops.convolver import convolver
 from ascjax.ops.pooling import pool_with_moments
-from ascjax.ops.toeplitz import one_channel_convolver
 
 TIME_BINS = 4
 
@@ -34,16 +33,16 @@ class PooledBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w in"]) -> Float[Array, "batch h2 w2 features"]:
         kernel, bias = self._weights(x.shape[-1])
-        respond = self._response(kernel)
+        respond = self._response(kernel, x.shape[2])
         norm = BatchNorm(self.features, self.mode, name="norm")
-        sign = jnp.where(norm.scale < 0, -1, 1)
-        pooled, mean, mean_square = backend.by_example(
-            lambda x: pool_with_moments(respond(x), sign, self.pool), x
+        sign, positions = jnp.where(norm.scale < 0, -1, 1), x.shape[1] * x.shape[2]
+        pooled, means, squares = backend.by_example(
+            lambda x: pool_with_moments(respond(x), sign, self.pool),
+            x,
+            example_size=positions * self.features,
         )
-        count = math.prod(x.shape[:3]) if self.mode.train else 0
-        return nn.leaky_relu(
-            norm.with_moments(pooled, mean.mean(0), mean_square.mean(0), count, bias)
-        )
+        count = x.shape[0] * positions
+        return nn.leaky_relu(norm.with_moments(pooled, means.mean(0), squares.mean(0), count, bias))
 
     def _weights(self, inputs: int) -> tuple[Array, Array | float]:
         if self.filters == "plain":
@@ -64,15 +63,12 @@ class PooledBlock(nn.Module):
             taps = learnable.gabor_taps(parameter("centre", centre), parameter("width", width))
         return taps[None, :, None], 0.0
 
-    def _response(self, kernel: Array) -> Callable[[Array], Array]:
+    def _response(self, kernel: Array, width: int) -> Callable[[Array], Array]:
         dtype = self.mode.dtype
-        if kernel.shape[2] > 1:
-            kernel = kernel.astype(dtype)
-            return lambda x: convolve(x.astype(dtype), kernel)
-        if self.filters != "gabor":
-            return one_channel_convolver(kernel, dtype)
-        real, imaginary = (one_channel_convolver(k, dtype) for k in jnp.split(kernel, 2, axis=-1))
-        return lambda x: real(x) ** 2 + imaginary(x) ** 2
+        if self.filters == "gabor":
+            real, imaginary = (convolver(k, dtype, width) for k in jnp.split(kernel, 2, axis=-1))
+            return lambda x: real(x) ** 2 + imaginary(x) ** 2
+        return convolver(kernel, dtype, width, self.pool[1] if self.filters == "sinc" else 0)
 
 
 class WaveformBranch(nn.Module):

@@ -1,7 +1,9 @@
 """Which backend a program is traced for, and the choices that follow from it."""
 
+import contextlib
 import ctypes
 import functools
+import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +11,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
+
+from ascjax.data.workers import THREADS
+from ascjax.errors import UserError
 
 T = TypeVar("T")
 
@@ -19,6 +25,8 @@ PORTABLE = "portable"  # the target for exports: whole batches and plain convolu
 
 # The share of a device's memory that training audio may take; the step needs the rest.
 _RESIDENT_SHARE = 0.4
+_CACHED_VALUES = 2**19
+_MAX_CPU_DEVICES = 16
 _INFERENCE_SAMPLES = 64 * 48_000
 
 
@@ -37,15 +45,21 @@ def wide_dtype(dtype: DTypeLike) -> DTypeLike:
     return jnp.float64 if dtype == jnp.float64 else jnp.float32
 
 
-def by_example(function: Callable[..., T], *batches: jax.Array) -> T:
+def by_example(function: Callable[..., T], *batches: jax.Array, example_size: int = 0) -> T:
     """Applies a batched function that treats examples independently.
 
-    A CPU takes one example at a time, so that intermediate values stay in its cache.
+    A CPU takes one example at a time, so that intermediate values stay in its cache, or a few if
+    `example_size`, the number of values in the largest of them, leaves room.
     """
-    if not on_cpu() or batches[0].shape[0] == 1:
+    if not on_cpu():
         return function(*batches)
-    results = jax.lax.map(lambda example: function(*example), [x[:, None] for x in batches])
-    return jax.tree.map(lambda x: x[:, 0], results)
+    count, most = len(batches[0]), _CACHED_VALUES // example_size if example_size else 1
+    size = max((n for n in range(1, most + 1) if count % n == 0), default=1)
+    if size == count:
+        return function(*batches)
+    chunks = [x.reshape(-1, size, *x.shape[1:]) for x in batches]
+    results = jax.lax.map(lambda chunk: function(*chunk), chunks)
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
 
 
 def where_chosen(
@@ -74,14 +88,39 @@ def fits_on_device(size: int) -> bool:
     return not on_cpu() and size < _RESIDENT_SHARE * memory.get("bytes_limit", 0)
 
 
-def hardware() -> str:
-    return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+def hardware(devices: int) -> str:
+    return f"{devices * jax.process_count()} × {jax.devices()[0].device_kind}"
 
 
 def prepare_process(cache_root: Path) -> None:
     """The process-wide settings that training wants."""
     cache_compilations(cache_root)
     keep_freed_memory()
+    use_every_core()
+
+
+def use_every_core() -> None:
+    """Makes each CPU core a device, which is faster than sharing every operation between them.
+
+    It leaves alone a device count that the user has set, or that JAX has already started with.
+    """
+    is_set = jax.config.values["jax_num_cpu_devices"] != -1
+    if not is_set and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", min(THREADS, _MAX_CPU_DEVICES))
+
+
+def devices_for(batch_size: int) -> int:
+    """How many of this host's devices share a batch. Cores may idle, but accelerators may not."""
+    hosts, local = jax.process_count(), jax.local_device_count()
+    if on_cpu() and hosts == 1:
+        return max(count for count in range(1, local + 1) if batch_size % count == 0)
+    if batch_size % (total := hosts * local):
+        raise UserError(
+            f"A batch of {batch_size} does not divide over {total} devices. "
+            f"Set --config.train.batch_size={-(-batch_size // total) * total}."
+        )
+    return local
 
 
 def cache_compilations(cache_root: Path) -> None:
@@ -98,3 +137,14 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def unfused(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls `function` as a kernel of its own.
+
+    XLA's CPU backend otherwise fuses it with the reshapes around it, into one loop whose index
+    arithmetic it cannot vectorise. It removes an optimisation barrier before it fuses.
+    """
+    if not on_cpu():
+        return function(*arguments)
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")

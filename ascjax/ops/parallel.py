@@ -64,11 +64,14 @@ def data_parallel(
     )
 
 
-def replicate(tree: T) -> T:
-    """Copies host arrays to every device, once, in the form that `data_parallel` returns."""
-    return data_parallel(lambda tree, _: tree, (None, 0))(tree, np.zeros(jax.local_device_count()))
+def replicate(tree: T, devices: int) -> T:
+    """Copies host arrays to local devices, once, in the form that `data_parallel` returns."""
+    return _identity(tree, np.zeros(devices, np.float32))
 
 
-def host_part(batch: Shaped[np.ndarray, " global"]) -> Shaped[np.ndarray, "devices local"]:
+_identity = data_parallel(lambda tree, _: tree, (None, 0))
+
+
+def host_part(batch: Shaped[np.ndarray, " global"], devices: int) -> Shaped[np.ndarray, "devices n"]:
     """This host's share of a global batch, with a row for each of its devices."""
-    return batch.reshape(jax.process_count(), jax.local_device_count(), -1)[jax.process_index()]
+    return batch.reshape(jax.process_count(), devices, -1)[jax.process_index()]

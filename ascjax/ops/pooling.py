@@ -62,14 +62,19 @@ def _pool_with_moments(y: Array, sign: Array, window: Pair) -> tuple[Array, Arra
 def _backward(
     window: Pair, saved: tuple[Array, Array], grads: tuple[Array, Array, Array]
 ) -> tuple[Array, None]:
-    (y, index), (pooled_grad, mean_grad, square_grad) = saved, grads
+    return backend.unfused(functools.partial(_unpool, window), *saved, *grads), None
+
+
+def _unpool(
+    window: Pair, y: Array, index: Array, pooled_grad: Array, mean_grad: Array, square_grad: Array
+) -> Array:
     batch, height, width, channels = y.shape
     positions = np.arange(window[0] * window[1], dtype=np.int8).reshape(window[0], 1, window[1], 1)
     routed = jnp.where(index[:, :, None, :, None] == positions, pooled_grad[:, :, None, :, None], 0)
     routed = routed.reshape(batch, index.shape[1] * window[0], -1, channels)
     routed = jnp.pad(routed, [(0, 0), (0, height % window[0]), (0, width % window[1]), (0, 0)])
     offset, slope = (g[:, None, None] / (height * width) for g in (mean_grad, 2 * square_grad))
-    return routed + (offset + slope * y.astype(slope.dtype)).astype(y.dtype), None
+    return routed + (offset + slope * y.astype(slope.dtype)).astype(y.dtype)
 
 
 _pool_with_moments.defvjp(_forward, _backward)

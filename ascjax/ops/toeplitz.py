@@ -16,9 +16,15 @@ from ascjax.ops import backend
 from ascjax.ops.framing import frame, pad_last
 
 
-def one_channel_convolver(
-    kernel: Float[Array, "kh kw 1 out"], dtype: DTypeLike
-) -> Callable[[Float[Array, "batch height width 1"]], Float[Array, "batch height width out"]]:
+Convolver = Callable[[Float[Array, "batch height width in"]], Float[Array, "batch height width out"]]
+
+
+def _diagonals(kernel: Float[Array, "rows taps out"], block: int) -> Float[Array, "rows span wide"]:
+    shifts = [[(0, 0), (step, block - 1 - step), (0, 0)] for step in range(block)]
+    return jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)
+
+
+def one_channel_convolver(kernel: Float[Array, "kh kw 1 out"], dtype: DTypeLike) -> Convolver:
     """Expands the kernel once, and returns the function that applies it.
 
     The input keeps about float32's precision even when the output `dtype` is bfloat16: scenes
@@ -27,11 +33,7 @@ def one_channel_convolver(
     rows, taps, _, outputs = kernel.shape
     block = 4 if taps < 16 else 16 if backend.on_cpu() else 64
     span = block + taps - 1
-    shifted = [
-        jnp.pad(kernel[:, :, 0], [(0, 0), (step, block - 1 - step), (0, 0)])
-        for step in range(block)
-    ]
-    matrix = jnp.concatenate(shifted, axis=-1).reshape(rows * span, block * outputs)
+    matrix = _diagonals(kernel[:, :, 0], block).reshape(rows * span, block * outputs)
 
     def apply(x: Array) -> Array:
         batch, height, width, _ = x.shape
@@ -47,6 +49,44 @@ def one_channel_convolver(
         return y.reshape(batch, height, blocks * block, outputs)[:, :, :width]
 
     return apply
+
+
+def mirrored_convolver(kernel: Float[Array, "1 taps 1 out"], pool: int) -> Convolver:
+    """Half the work, for a kernel that is its own mirror image and a width that `2 * pool` divides.
+
+    A block is two pooling windows. Mirroring its input swaps them, so the input's even and odd
+    parts give their sum and their difference. The second window comes out reversed, which neither
+    pooling nor statistics can see.
+    """
+    _, taps, _, outputs = kernel.shape
+    half = pool + taps // 2
+    matrix = _diagonals(kernel[:, :, 0], 2 * pool)[0, :, : pool * outputs] / 2
+    top, bottom = matrix[:half], matrix[half:][::-1]
+    of_even, of_odd = top + bottom, top - bottom
+
+    def apply(x: Array) -> Array:
+        batch, _, width, _ = x.shape
+        padded = pad_last(x[:, 0, :, 0], taps // 2, taps // 2)
+        front, back = (frame(y, half, 2 * pool, width // (2 * pool)) for y in (padded, padded[:, ::-1]))
+        front, back = front.reshape(-1, half), back[:, ::-1].reshape(-1, half)
+        y = _butterfly((front + back) @ of_even, (front - back) @ of_odd)
+        return y.reshape(batch, 1, width, outputs)
+
+    return apply
+
+
+@jax.custom_vjp
+def _butterfly(a: Float[Array, "n m"], b: Float[Array, "n m"]) -> Float[Array, "n 2 m"]:
+    """The sum and the difference."""
+    signs = jnp.array([[1], [-1]], a.dtype)
+    return backend.unfused(lambda a, b: a[:, None] + signs * b[:, None], a, b)
+
+
+def _butterfly_backward(_: None, grad: Array) -> tuple[Array, Array]:
+    return backend.unfused(lambda g: (g[:, 0] + g[:, 1], g[:, 0] - g[:, 1]), grad)
+
+
+_butterfly.defvjp(lambda a, b: (_butterfly(a, b), None), _butterfly_backward)
 
 
 def _split(x: Array) -> tuple[Array, Array]:

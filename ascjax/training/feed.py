@@ -30,12 +30,12 @@ class Examples:
 class Feed:
     """Keeps the audio on the devices if it fits, and streams it if not. Batches are the same."""
 
-    def __init__(self, examples: Examples, location: str) -> None:
-        self._examples, self._resident = examples, None
+    def __init__(self, examples: Examples, location: str, devices: int) -> None:
+        self._examples, self._resident, self.devices = examples, None, devices
         size = len(examples.segments) * examples.store.levels[0].nbytes
         if location == "device" or (location == "auto" and backend.fits_on_device(size)):
             say(f"Keeping {files.size_text(size)} of audio on each device.")
-            self._resident = parallel.replicate(examples.store.read(examples.segments))
+            self._resident = parallel.replicate(examples.store.read(examples.segments), devices)
             # Apart from the step, which therefore never depends on the data set's size.
             self._take = parallel.data_parallel(lambda levels, rows: levels[rows], (None, 0), 0)
 
@@ -44,7 +44,7 @@ class Feed:
         examples, streams = self._examples, self._resident is None
 
         def fetch(step: int) -> Batch:
-            rows = parallel.host_part(order(step)).astype(np.int32)
+            rows = parallel.host_part(order(step), self.devices).astype(np.int32)
             segments = examples.segments[rows]
             return Batch(
                 levels=examples.store.read(segments) if streams else rows,

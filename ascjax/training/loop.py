@@ -50,7 +50,7 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
     if progress.step:
         display.say(f"Resuming at step {progress.step:,} of {total:,}.")
     job.record(progress.history)
-    state, constants = replicate((saved, job.constants))
+    state, constants = replicate((saved, job.constants), job.feed.devices)
     batches = job.feed.batches(job.order.__getitem__, range(progress.step, total))
     pending: collections.deque[jax.Array] = collections.deque()
     vote_every = _STEPS_BETWEEN_VOTES if jax.process_count() > 1 else 1
@@ -86,7 +86,7 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
                 saved = on_host(state)
                 if not all(np.isfinite(x).all() for x in jax.tree.leaves(saved)):
                     raise _diverged(progress.step, job)
-                if ends_epoch and _end_epoch(job, state.variables, progress):
+                if ends_epoch and _end_epoch(job, saved.variables, progress):
                     best = saved.variables
             clock = time.perf_counter()  # validation is left out of the speed; saving is not
             if saves:

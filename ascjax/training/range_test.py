@@ -62,7 +62,7 @@ def run_range_test(
     losses = np.full((chunks.size, settings.steps), np.nan)
     with progress.bar("Range test", losses.size * size, "segments") as advance:
         for sweeps in chunks:
-            states = replicate(jax.tree.map(lambda x: np.stack([x] * chunk), start))
+            states = replicate(jax.tree.map(lambda x: np.stack([x] * chunk), start), feed.devices)
             orders = [Order(count, size, (config.seed, 1 + int(sweep))) for sweep in sweeps]
             streams = [feed.batches(order.__getitem__, range(len(rates))) for order in orders]
             for index, batches in enumerate(zip(*streams, strict=True)):

@@ -24,7 +24,7 @@ from ascjax.inference.classifier import Classifier, load
 from ascjax.inference.forward import probabilities_of, stored_logits
 from ascjax.inference.saved import SavedModel, as_stored, save_model
 from ascjax.models.network import Variables, parameter_count
-from ascjax.ops import backend, parallel
+from ascjax.ops import backend
 from ascjax.progress import say
 from ascjax.recipes import recipe
 from ascjax.training import hosts, transfer
@@ -65,7 +65,7 @@ def train(
     folder = Path(workdir or default_workdir(config.name, dataset.name, holdout)).expanduser()
     cache_root = files.cache_root(cache_dir)
     backend.prepare_process(cache_root)
-    check_batch_size(config)
+    backend.devices_for(config.train.batch_size)  # refuses before the slow part
     with folders.locked(folder) if hosts.is_writer() else contextlib.nullcontext():
         folders.check_config(folder, config)
         settings, responses = config.train, impulse_responses(config)
@@ -85,15 +85,6 @@ def train(
         return _finish(model, prepared, progress, folder)
 
 
-def check_batch_size(config: Config) -> None:
-    size, devices = config.train.batch_size, jax.device_count()
-    if size % devices:
-        raise UserError(
-            f"A batch of {size} does not divide over {devices} devices. "
-            f"Set --config.train.batch_size={math.ceil(size / devices) * devices}."
-        )
-
-
 def _fit(
     config: Config,
     data: Prepared,
@@ -107,13 +98,14 @@ def _fit(
     if donor:
         start = start._replace(variables=transfer.transplant(start.variables, donor))
     examples = training_examples(data, config, teacher)
-    feed, count = Feed(examples, settings.data_location), len(examples.segments)
+    devices, count = backend.devices_for(settings.batch_size), len(examples.segments)
+    feed = Feed(examples, settings.data_location, devices)
     weights = balancing_weights(examples.labels) if settings.balanced else None
     order = Order(count, settings.batch_size, (config.seed, 0), weights)
     epochs = max(settings.epochs, math.ceil(settings.min_steps / order.steps_per_epoch))
     say(
         f"Training {parameter_count(start.variables):,} parameters on {count:,} segments of "
-        f"{len(data.labels)} classes for {epochs} epochs, on {backend.hardware()}, in {folder}."
+        f"{len(data.labels)} classes for {epochs} epochs, on {backend.hardware(devices)}, in {folder}."
     )
 
     peak, record = settings.learning_rate, folder / "range_test.json"
@@ -150,7 +142,7 @@ def _logits(
     config: Config, variables: Variables, data: Prepared, split: str
 ) -> tuple[np.ndarray, np.ndarray]:
     segments, owners = data.store.segments_of(data.part(split).index.to_numpy())
-    return stored_logits(parallel.replicate(variables), config, data.store, segments), owners
+    return stored_logits(variables, config, data.store, segments), owners
 
 
 def _score(

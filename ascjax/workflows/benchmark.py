@@ -19,7 +19,6 @@ from ascjax.ops import backend
 from ascjax.ops.parallel import WHOLE, data_parallel
 from ascjax.progress import say
 from ascjax.training.checkpoints import on_host
-from ascjax.training.run import check_batch_size
 from ascjax.training.step import Batch, Constants, programs
 from ascjax.workflows.describe import training_flops
 
@@ -88,8 +87,7 @@ def benchmark(
     for precision in precisions or [config.train.precision]:
         for size in batch_sizes or [config.train.batch_size]:
             variant = config.override({"train.precision": precision, "train.batch_size": size})
-            check_batch_size(variant)
-            for devices in sorted({most, 1}, reverse=True):
+            for devices in sorted({backend.devices_for(size), 1}, reverse=True):
                 say(f"Timing batch {size} at {precision} precision on {devices} of {most} devices.")
                 step = BareStep(variant, devices)
                 seconds, compile_seconds = timed(step)
@@ -111,7 +109,7 @@ def benchmark(
     alone = next(row for row in rows if row["devices"] == 1)
     return {
         "name": config.name,
-        "hardware": backend.hardware(),
+        "hardware": backend.hardware(most),
         "machine": platform.machine(),
         "versions": {"python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in ("ascjax", "jax", "jaxlib", "flax")},

@@ -1,0 +1,29 @@
+"""Picks the fastest form of a stride-1 convolution whose output is about to be pooled."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from ascjax.ops import backend
+from ascjax.ops.conv import plain_convolve
+from ascjax.ops.toeplitz import Convolver, mirrored_convolver, one_channel_convolver
+from ascjax.ops.winograd import winograd_convolver
+
+
+def convolver(
+    kernel: Float[Array, "kh kw in out"], dtype: DTypeLike, width: int, mirrored_pool: int = 0
+) -> Convolver:
+    """Prepares `kernel` once, for inputs of that `width`.
+
+    A caller whose kernel is its own mirror image gives its pooling size as `mirrored_pool`, and
+    may then get the outputs of a pooling window in any order.
+    """
+    if kernel.shape[2] == 1:
+        folds = mirrored_pool and width % (2 * mirrored_pool) == 0
+        if folds and backend.on_cpu() and dtype != jnp.bfloat16:
+            return mirrored_convolver(kernel, mirrored_pool)
+        return one_channel_convolver(kernel, dtype)
+    if backend.on_cpu():
+        apply = winograd_convolver(kernel)  # never in bfloat16, whose digits it would use up
+        return lambda x: apply(x.astype(kernel.dtype)).astype(dtype)
+    return lambda x: plain_convolve(x.astype(dtype), kernel.astype(dtype))
