@@ -19,14 +19,13 @@ SHIPPED = (_PACKAGE if (_PACKAGE / "experiments").is_dir() else _PACKAGE.parent)
 
 @dataclass(frozen=True)
 class Variant:
-    """One row of a study: a recipe with changes, and the published figures if there are any."""
+    """One row of a study: a recipe with changes, and any published accuracy and log loss."""
 
     name: str
     recipe: str | Config
     changes: Mapping[str, Any] = field(default_factory=dict)
     without: Branch | None = None
-    published_accuracy: float | None = None
-    published_log_loss: float | None = None
+    published: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)

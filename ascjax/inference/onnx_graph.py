@@ -18,7 +18,10 @@ from ascjax.errors import UserError
 
 _OPSET, _IR_VERSION = 18, 8
 _DIRECT = {
-    **{name: name.capitalize() for name in ["abs", "add", "div", "exp", "log", "max", "min", "mul", "neg", "sqrt", "sub"]},
+    **{
+        name: name.capitalize()
+        for name in ["abs", "add", "div", "exp", "log", "max", "min", "mul", "neg", "sqrt", "sub"]
+    },
     "round": "Round",
     "logistic": "Sigmoid",
     "gt": "Greater",

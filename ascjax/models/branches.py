@@ -33,15 +33,10 @@ class PooledBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w in"]) -> Float[Array, "batch h2 w2 features"]:
         kernel, bias = self._weights(x.shape[-1])
-        respond = self._response(kernel, x.shape[2])
         norm = BatchNorm(self.features, self.mode, name="norm")
-        sign, positions = jnp.where(norm.scale < 0, -1, 1), x.shape[1] * x.shape[2]
-        pooled, means, squares = backend.by_example(
-            lambda x: pool_with_moments(respond(x), sign, self.pool),
-            x,
-            example_size=positions * self.features,
-        )
-        count = x.shape[0] * positions
+        layer, sign = self._response(kernel, x.shape[2]), jnp.where(norm.scale < 0, -1, 1)
+        pooled, means, squares = pool_with_moments(layer, x, sign, self.pool)
+        count = math.prod(x.shape[:3])
         return nn.leaky_relu(norm.with_moments(pooled, means.mean(0), squares.mean(0), count, bias))
 
     def _weights(self, inputs: int) -> tuple[Array, Array | float]:

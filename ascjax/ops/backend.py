@@ -1,10 +1,7 @@
 """Which backend a program is traced for, and the choices that follow from it."""
 
 import contextlib
-import ctypes
-import functools
 import os
-import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +13,7 @@ from jax.typing import DTypeLike
 
 from ascjax.data.workers import THREADS
 from ascjax.errors import UserError
+from ascjax.ops import memory
 
 T = TypeVar("T")
 
@@ -27,6 +25,7 @@ PORTABLE = "portable"  # the target for exports: whole batches and plain convolu
 _RESIDENT_SHARE = 0.4
 _CACHED_VALUES = 2**19
 _MAX_CPU_DEVICES = 16
+_LONG_STEP_SECONDS = 0.2
 _INFERENCE_SAMPLES = 64 * 48_000
 
 
@@ -95,8 +94,19 @@ def hardware(devices: int) -> str:
 def prepare_process(cache_root: Path) -> None:
     """The process-wide settings that training wants."""
     cache_compilations(cache_root)
-    keep_freed_memory()
+    memory.keep_freed_memory()
     use_every_core()
+
+
+def steps_in_flight() -> int:
+    """How late the host reads a loss. An accelerator must never wait; a CPU would hold two steps."""
+    return 0 if on_cpu() else 2
+
+
+def after_step(seconds: float) -> None:
+    """Keeps a CPU run's memory near what one step needs. Short steps need too little to matter."""
+    if on_cpu() and seconds > _LONG_STEP_SECONDS:
+        memory.release_gaps()
 
 
 def use_every_core() -> None:
@@ -128,15 +138,6 @@ def cache_compilations(cache_root: Path) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root / "compiled-programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Stops glibc from unmapping a step's scratch memory, only to fault it in for the next."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def unfused(function: Callable[..., T], *arguments: Any) -> T:

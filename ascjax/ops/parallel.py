@@ -72,6 +72,8 @@ def replicate(tree: T, devices: int) -> T:
 _identity = data_parallel(lambda tree, _: tree, (None, 0))
 
 
-def host_part(batch: Shaped[np.ndarray, " global"], devices: int) -> Shaped[np.ndarray, "devices n"]:
+def host_part(
+    batch: Shaped[np.ndarray, " global"], devices: int
+) -> Shaped[np.ndarray, "devices n"]:
     """This host's share of a global batch, with a row for each of its devices."""
     return batch.reshape(jax.process_count(), devices, -1)[jax.process_index()]

@@ -2,31 +2,47 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from ascjax.ops import backend
 
 Pair = tuple[int, int]
 
+_SAVED = "pooling"
+
 
 def pool_with_moments(
-    y: Float[Array, "batch height width channels"], sign: Float[Array, " channels"], window: Pair
+    layer: Callable[[Array], Float[Array, "batch height width channels"]],
+    x: Float[Array, "batch height width in"],
+    sign: Float[Array, " channels"],
+    window: Pair,
 ) -> tuple[
     Float[Array, "batch new_height new_width channels"],
     Float[Array, "batch channels"],
     Float[Array, "batch channels"],
 ]:
-    """Each window's maximum (minimum where `sign` is -1), and the means of `y` and of `y²`.
+    """For `y = layer(x)`: each window's maximum (minimum where `sign` is -1), and two means.
 
-    These are all that batch norm, a rising activation and max pooling need from `y`, because the
-    first two are monotone in each channel. Windows do not overlap, and a remainder is dropped.
+    With the means of `y` and `y²`, this is all that batch norm, a rising activation and max pooling
+    need, because the first two are monotone in each channel. Windows do not overlap, and a
+    remainder is dropped.
     """
-    return _pool_with_moments(y, sign.astype(y.dtype), window)
+
+    def pool(x: Array) -> tuple[Array, Array, Array]:
+        y = layer(x)
+        return _pool_with_moments(y, sign.astype(y.dtype), window)
+
+    # The layer's patches and tiles are quicker to build again than to keep for the backward pass.
+    policy = jax.checkpoint_policies.save_only_these_names(_SAVED)
+    lean = jax.checkpoint(pool, policy=policy, prevent_cse=False)
+    return backend.by_example(lean, x, example_size=x.shape[1] * x.shape[2] * len(sign))
 
 
 def _windows(y: Array, window: Pair) -> Array:
@@ -50,7 +66,7 @@ def _forward(y: Array, sign: Array, window: Pair) -> tuple[tuple[Array, ...], tu
     positions = itertools.product(range(window[0]), range(window[1]))
     best, index = _best([windows[:, :, i, :, j] * sign for i, j in positions])
     wide = y.astype(backend.wide_dtype(y.dtype)).reshape(y.shape[0], -1, y.shape[-1])
-    return (best * sign, wide.mean(1), (wide * wide).mean(1)), (y, index)
+    return (best * sign, wide.mean(1), (wide * wide).mean(1)), checkpoint_name((y, index), _SAVED)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

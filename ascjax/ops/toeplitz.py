@@ -16,7 +16,9 @@ from ascjax.ops import backend
 from ascjax.ops.framing import frame, pad_last
 
 
-Convolver = Callable[[Float[Array, "batch height width in"]], Float[Array, "batch height width out"]]
+Convolver = Callable[
+    [Float[Array, "batch height width in"]], Float[Array, "batch height width out"]
+]
 
 
 def _diagonals(kernel: Float[Array, "rows taps out"], block: int) -> Float[Array, "rows span wide"]:
@@ -67,7 +69,9 @@ def mirrored_convolver(kernel: Float[Array, "1 taps 1 out"], pool: int) -> Convo
     def apply(x: Array) -> Array:
         batch, _, width, _ = x.shape
         padded = pad_last(x[:, 0, :, 0], taps // 2, taps // 2)
-        front, back = (frame(y, half, 2 * pool, width // (2 * pool)) for y in (padded, padded[:, ::-1]))
+        front, back = (
+            frame(y, half, 2 * pool, width // (2 * pool)) for y in (padded, padded[:, ::-1])
+        )
         front, back = front.reshape(-1, half), back[:, ::-1].reshape(-1, half)
         y = _butterfly((front + back) @ of_even, (front - back) @ of_odd)
         return y.reshape(batch, 1, width, outputs)

@@ -1,5 +1,6 @@
 """The fusion report's learning-rate range test, with sweeps vmapped a chunk at a time."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from ascjax import progress
 from ascjax.config import Config
 from ascjax.data.loader import Order
 from ascjax.errors import UserError
+from ascjax.ops import backend
 from ascjax.ops.parallel import data_parallel, replicate
 from ascjax.training.feed import Feed
 from ascjax.training.step import Batch, State, update
@@ -67,8 +69,10 @@ def run_range_test(
             streams = [feed.batches(order.__getitem__, range(len(rates))) for order in orders]
             for index, batches in enumerate(zip(*streams, strict=True)):
                 if index == 0 or np.isfinite(losses[sweeps, index - 1]).any():
+                    clock = time.perf_counter()
                     inputs = sweeps, np.int32(config.seed), rates[index], responses
                     states, losses[sweeps, index] = compiled(states, list(batches), *inputs)
+                    backend.after_step(time.perf_counter() - clock)
                 advance(chunk * size)
     finite = [row[np.isfinite(row).cumprod() > 0].tolist() for row in losses[: settings.sweeps]]
     return RangeResult(peak_rate(rates, finite), rates.tolist(), finite)

@@ -67,7 +67,7 @@ def run_study(
         gain = paired_difference(baseline, scores)["segment"]["accuracy"]
         rows.append(_row(variant, results[variant.name], gain, study.published_on, dataset.name))
     if hosts.is_writer():
-        published = [(v.published_accuracy, v.published_log_loss) for v in study.variants]
+        published = [v.published or (None, None) for v in study.variants]
         table, figure = study_table(rows), plots.study(results, published, study.published_on)
         table.save(folder / "study", rows)
         files.write(folder / "study.png", plots.png(figure))
@@ -84,14 +84,15 @@ def _row(
             values = [run[level][name] for run in runs]
             row[f"{level}_{name}"] = float(np.mean(values))
             row[f"{level}_{name}_sd"] = float(np.std(values, ddof=1)) if len(runs) > 1 else None
+    accuracy, loss = variant.published or (None, None)
     return row | {
         "gain": gain["difference"],
         "gain_low": gain["interval"][0],
         "gain_high": gain["interval"][1],
         "parameters": runs[0]["parameters"],
         "train_segments_per_second": float(np.mean([r["train_segments_per_second"] for r in runs])),
-        "published_accuracy": variant.published_accuracy,
-        "published_log_loss": variant.published_log_loss,
+        "published_accuracy": accuracy,
+        "published_log_loss": loss,
         "published_on": source,
     }
 
