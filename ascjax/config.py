@@ -223,18 +223,18 @@ def _check_model(config: Config) -> None:
             all(width % model.groups == 0 for width in model.widths),
             f"Each of model.widths must be a multiple of model.groups, {model.groups}.",
         )
-    if model.architecture != "fusion":
         return
+    views = model.branches if model.architecture == "fusion" else ("spectrogram",)
     _require(len(set(model.branches)) == len(model.branches), "model.branches repeats a branch.")
     _require(
-        "waveform" not in model.branches or config.crop_samples >= model.waveform_pool**blocks,
+        "waveform" not in views or config.crop_samples >= model.waveform_pool**blocks,
         f"{blocks} blocks that pool by {model.waveform_pool} need {model.waveform_pool**blocks} "
         f"samples, but an example has {config.crop_samples}. Lengthen audio.segment_seconds or "
         "lower model.waveform_pool.",
     )
     frames = 1 + config.crop_samples // config.features.hop_length
     _require(
-        "spectrogram" not in model.branches or min(frames, config.features.n_bins) >= 2**blocks,
+        "spectrogram" not in views or min(frames, config.features.n_bins) >= 2**blocks,
         f"{blocks} blocks need a spectrogram of at least {2**blocks} bins and frames, but it is "
         f"{config.features.n_bins} by {frames}. Raise features.n_bins or audio.segment_seconds.",
     )

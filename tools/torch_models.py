@@ -20,6 +20,10 @@ def named(**layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(layers))
 
 
+def block(conv: nn.Module, width: int, pool: int | tuple[int, int]) -> nn.Sequential:
+    return named(conv=conv, norm=nn.BatchNorm2d(width), act=nn.LeakyReLU(), pool=nn.MaxPool2d(pool))
+
+
 class Sinc(nn.Module):
     def __init__(self, filters: int, sample_rate: int) -> None:
         super().__init__()
@@ -49,9 +53,8 @@ class Branch(nn.Sequential):
                 conv = Sinc(width, config.audio.sample_rate)
             elif waveform:
                 conv = nn.Conv2d(inputs, width, (1, 7), padding=(0, 3))
-            pool = nn.MaxPool2d((1, config.model.waveform_pool) if waveform else 2)
-            block = named(conv=conv, norm=nn.BatchNorm2d(width), act=nn.LeakyReLU(), pool=pool)
-            self.add_module(f"block{index}", block)
+            pool = (1, config.model.waveform_pool) if waveform else 2
+            self.add_module(f"block{index}", block(conv, width, pool))
             inputs = width
         self.add_module("latent", nn.Sequential(nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten()))
 
@@ -127,8 +130,28 @@ class ResNeXt(nn.Module):
         return self.head(self.trunk(self.input_norm(spectrogram)))
 
 
+class Compact(nn.Module):
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        widths = config.model.widths
+        self.head = nn.Sequential()  # a container whose name is not part of a weight's
+        for index, (inputs, width) in enumerate(zip((2, *widths), widths, strict=False)):
+            self.head.add_module(
+                f"block{index}", block(nn.Conv2d(inputs, width, 3, padding=1), width, 2)
+            )
+        self.drop = nn.Dropout(config.model.dropout)
+        self.output = nn.Linear(2 * widths[-1] * (config.features.n_bins >> len(widths)), classes)
+
+    def forward(self, audio: Tensor, spectrogram: Tensor) -> Tensor:
+        views = [(spectrogram + 8) / 4, spectrogram - spectrogram.mean(3, keepdim=True)]
+        x = self.head(torch.cat(views, dim=1).contiguous(memory_format=torch.channels_last))
+        statistics = torch.cat([x.mean(3), (x.var(3, correction=0) + 1e-4).sqrt()], dim=1)
+        return self.output(self.drop(statistics.transpose(1, 2).flatten(1)))
+
+
 def build(config: Config, classes: int) -> nn.Module:
-    return {"fusion": Fusion, "resnext": ResNeXt}[config.model.architecture](config, classes)
+    networks = {"fusion": Fusion, "resnext": ResNeXt, "compact": Compact}
+    return networks[config.model.architecture](config, classes)
 
 
 _LEAVES = {"weight": ("kernel", "scale"), "running_mean": ("mean",), "running_var": ("var",)}

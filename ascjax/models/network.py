@@ -9,13 +9,14 @@ from jaxtyping import PRNGKeyArray
 
 from ascjax.config import Config
 from ascjax.frontends.views import views_of
+from ascjax.models.compact import Compact
 from ascjax.models.fusion import Fusion
 from ascjax.models.layers import Mode
 from ascjax.models.resnext import ResNeXt
 
 Variables = dict[str, Any]  # Flax's "params" and "batch_stats"
 
-_ARCHITECTURES = {"fusion": Fusion, "resnext": ResNeXt}
+_ARCHITECTURES = {"fusion": Fusion, "resnext": ResNeXt, "compact": Compact}
 
 
 def build(config: Config, classes: int, mode: Mode) -> nn.Module:

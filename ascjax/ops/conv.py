@@ -1,7 +1,7 @@
 """Convolution over (batch, height, width, channels), padded by half the kernel on each side."""
 
 import functools
-import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ascjax.ops import backend
+from ascjax.ops.product import product
 
 Pair = tuple[int, int]
 
@@ -24,14 +25,14 @@ def convolve(
     """Cross-correlation with an odd-sized kernel. Its shape sets the number of groups."""
     if not backend.on_cpu():
         return plain_convolve(x, kernel, stride)
-    per_group, outputs = kernel.shape[2:]
-    if per_group == x.shape[-1]:
-        if kernel.shape[:2] == (1, 1):
-            return x[:, :: stride[0], :: stride[1]] @ kernel[0, 0]
-        return _dense(x, kernel, stride)
-    if per_group == 1 and outputs == x.shape[-1]:
-        return _depthwise(x, kernel, stride)
-    return _grouped(x, kernel, stride)
+    if kernel.shape[:3] == (1, 1, x.shape[-1]):
+        x = lax.slice(x, (0, 0, 0, 0), x.shape, (1, *stride, 1))
+        return product(x.reshape(-1, x.shape[-1]), kernel[0, 0]).reshape(*x.shape[:3], -1)
+    kernels = _block_diagonal(kernel, x.shape[-1] // kernel.shape[2])
+    parts = jnp.moveaxis(x.reshape(*x.shape[:3], len(kernels), -1), 3, 0)
+    parts, kernels = _without_stride(parts, kernels, stride)
+    y = lax.map(lambda block: _valid(*block), (parts, kernels))
+    return jnp.moveaxis(y, 0, 3).reshape(*y.shape[1:4], -1)
 
 
 def plain_convolve(x: Array, kernel: Array, stride: Pair = (1, 1)) -> Array:
@@ -43,73 +44,51 @@ def plain_convolve(x: Array, kernel: Array, stride: Pair = (1, 1)) -> Array:
 _conv = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _dense(x: Array, kernel: Array, stride: Pair) -> Array:
-    return plain_convolve(x, kernel, stride)
+def _block_diagonal(kernel: Array, groups: int) -> Float[Array, "blocks kh kw in out"]:
+    """Dense kernels that each serve a few neighbouring groups."""
+    height, width, per_group, outputs = kernel.shape
+    merged = max(n for n in range(1, max(1, _GROUP_BLOCK // per_group) + 1) if groups % n == 0)
+    blocks = groups // merged
+    kernel = kernel.reshape(height, width, 1, per_group, blocks, merged, outputs // groups)
+    diagonal = jnp.eye(merged, dtype=kernel.dtype).reshape(merged, 1, 1, merged, 1)
+    kernels = jnp.moveaxis(kernel * diagonal, 4, 0)
+    return kernels.reshape(blocks, height, width, merged * per_group, outputs // blocks)
 
 
-def _dense_backward(stride: Pair, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+def _without_stride(parts: Array, kernels: Array, stride: Pair) -> tuple[Array, Array]:
+    """Pads the input, and moves the phases of the stride into the channels of both operands."""
+    (blocks, batch, *size, _), taps = parts.shape, kernels.shape[1:3]
+    reach = [math.ceil(n / step) for n, step in zip(taps, stride, strict=True)]
+    grid = [math.ceil(n / step) + r - 1 for n, step, r in zip(size, stride, reach, strict=True)]
+
+    def fold(x: Array, cells: list[int], before: list[int]) -> Array:
+        """(lead, height, width, rest) to (lead, cells down, cells across, phases × rest)."""
+        spans = zip(cells, stride, x.shape[1:3], before, strict=True)
+        widths = [(first, count * step - n - first, 0) for count, step, n, first in spans]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+        x = x.reshape(len(x), cells[0], stride[0], cells[1], -1).swapaxes(2, 3)
+        return x.reshape(len(x), *cells, -1)
+
+    parts = fold(parts.reshape(blocks * batch, *size, -1), grid, [n // 2 for n in taps])
+    folded = fold(kernels.reshape(blocks, *taps, -1), reach, [0, 0])
+    outputs = kernels.shape[-1]
+    return parts.reshape(blocks, batch, *grid, -1), folded.reshape(blocks, *reach, -1, outputs)
+
+
+@jax.custom_vjp
+def _valid(x: Array, kernel: Array) -> Array:
+    return _conv(x, kernel, (1, 1), "VALID")
+
+
+def _valid_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     """Both gradients as channels-last convolutions, the one layout that is fast inside a loop."""
     x, kernel = saved
-    grad = _undo_stride(grad, x.shape, stride)
-    x_grad = plain_convolve(grad, kernel[::-1, ::-1].swapaxes(2, 3))
-    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
-    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
-    # The barrier keeps XLA from folding the transposes back into the convolution's layout.
+    padding = [(size - 1, size - 1) for size in kernel.shape[:2]]
+    x_grad = _conv(grad, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), padding)
+    # The barriers keep XLA from folding the transposes back into the convolution's layout.
     images, filters = lax.optimization_barrier((x.swapaxes(0, 3), jnp.moveaxis(grad, 0, 2)))
     kernel_grad = lax.optimization_barrier(_conv(images, filters, (1, 1), "VALID"))
     return x_grad, jnp.moveaxis(kernel_grad, 0, 2)
 
 
-_dense.defvjp(lambda x, kernel, stride: (_dense(x, kernel, stride), (x, kernel)), _dense_backward)
-
-
-def _undo_stride(grad: Array, shape: tuple[int, ...], stride: Pair) -> Array:
-    """Spreads a strided output's gradient over the input's grid, with zeros between."""
-    gaps = [(0, (size - 1) % step, step - 1) for size, step in zip(shape[1:3], stride, strict=True)]
-    return lax.pad(grad, jnp.zeros((), grad.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
-
-
-def _taps(x: Array, size: tuple[int, ...], stride: Pair) -> list[Array]:
-    """The view of `x` that each position of the kernel multiplies."""
-    _, height, width, _ = x.shape
-    x = jnp.pad(x, [(0, 0), (size[0] // 2,) * 2, (size[1] // 2,) * 2, (0, 0)])
-    return [
-        lax.slice(x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, *stride, 1))
-        for i, j in itertools.product(range(size[0]), range(size[1]))
-    ]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _depthwise(x: Array, kernel: Array, stride: Pair) -> Array:
-    weights = kernel.reshape(-1, x.shape[-1])
-    products = [tap * weights[i] for i, tap in enumerate(_taps(x, kernel.shape, stride))]
-    return functools.reduce(jnp.add, products)
-
-
-def _depthwise_backward(
-    stride: Pair, saved: tuple[Array, Array], grad: Array
-) -> tuple[Array, Array]:
-    x, kernel = saved
-    x_grad = _depthwise(_undo_stride(grad, x.shape, stride), kernel[::-1, ::-1], (1, 1))
-    sums = [(tap * grad).sum((0, 1, 2)) for tap in _taps(x, kernel.shape, stride)]
-    return x_grad, jnp.stack(sums).reshape(kernel.shape)
-
-
-_depthwise.defvjp(
-    lambda x, kernel, stride: (_depthwise(x, kernel, stride), (x, kernel)), _depthwise_backward
-)
-
-
-def _grouped(x: Array, kernel: Array, stride: Pair) -> Array:
-    """Runs a few groups at a time as one dense convolution with a block-diagonal kernel."""
-    height, width, per_group, outputs = kernel.shape
-    groups = x.shape[-1] // per_group
-    merged = max(n for n in range(1, max(1, _GROUP_BLOCK // per_group) + 1) if groups % n == 0)
-    blocks = groups // merged
-    kernel = kernel.reshape(height, width, per_group, blocks, merged, outputs // groups)
-    kernels = jnp.einsum("hwibgo,fg->bhwfigo", kernel, jnp.eye(merged, dtype=kernel.dtype))
-    kernels = kernels.reshape(blocks, height, width, merged * per_group, outputs // blocks)
-    parts = jnp.moveaxis(x.reshape(*x.shape[:3], blocks, -1), 3, 0)
-    y = lax.map(lambda block: _dense(*block, stride), (parts, kernels))
-    return jnp.moveaxis(y, 0, 3).reshape(*y.shape[1:4], outputs)
+_valid.defvjp(lambda x, kernel: (_valid(x, kernel), (x, kernel)), _valid_backward)

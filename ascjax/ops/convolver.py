@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from ascjax.ops import backend
 from ascjax.ops.conv import plain_convolve
-from ascjax.ops.toeplitz import Convolver, mirrored_convolver, one_channel_convolver
+from ascjax.ops.toeplitz import Convolver, mirrored_convolver, thin_convolver
 from ascjax.ops.winograd import winograd_convolver
 
 
@@ -18,11 +18,11 @@ def convolver(
     A caller whose kernel is its own mirror image gives its pooling size as `mirrored_pool`, and
     may then get the outputs of a pooling window in any order.
     """
-    if kernel.shape[2] == 1:
+    if kernel.shape[2] <= 2:
         folds = mirrored_pool and width % (2 * mirrored_pool) == 0
         if folds and backend.on_cpu() and dtype != jnp.bfloat16:
             return mirrored_convolver(kernel, mirrored_pool)
-        return one_channel_convolver(kernel, dtype)
+        return thin_convolver(kernel, dtype)
     if backend.on_cpu():
         apply = winograd_convolver(kernel)  # never in bfloat16, whose digits it would use up
         return lambda x: apply(x.astype(kernel.dtype)).astype(dtype)

@@ -1,6 +1,6 @@
-"""Convolution of a one-channel input as a dense matrix product.
+"""Convolution of an input with one or two channels as a dense matrix product.
 
-One input channel leaves matrix units idle. Here each row of the product is a block of time steps
+So thin an input leaves matrix units idle. Here each row of the product is a block of time steps
 with its context, and the kernel is repeated along a diagonal, once for each step in the block.
 """
 
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from ascjax.ops import backend
 from ascjax.ops.framing import frame, pad_last
+from ascjax.ops.product import product
 
 
 Convolver = Callable[
@@ -26,28 +27,26 @@ def _diagonals(kernel: Float[Array, "rows taps out"], block: int) -> Float[Array
     return jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)
 
 
-def one_channel_convolver(kernel: Float[Array, "kh kw 1 out"], dtype: DTypeLike) -> Convolver:
+def thin_convolver(kernel: Float[Array, "kh kw in out"], dtype: DTypeLike) -> Convolver:
     """Expands the kernel once, and returns the function that applies it.
 
     The input keeps about float32's precision even when the output `dtype` is bfloat16: scenes
     span 80 dB between bands, and rounding them to 8 bits would bury the quiet ones.
     """
-    rows, taps, _, outputs = kernel.shape
+    rows, taps, inputs, outputs = kernel.shape
     block = 4 if taps < 16 else 16 if backend.on_cpu() else 64
     span = block + taps - 1
-    matrix = _diagonals(kernel[:, :, 0], block).reshape(rows * span, block * outputs)
+    matrix = _diagonals(kernel.swapaxes(1, 2).reshape(-1, taps, outputs), block)
+    matrix = matrix.reshape(-1, block * outputs)
 
     def apply(x: Array) -> Array:
         batch, height, width, _ = x.shape
         blocks = -(-width // block)
-        padded = pad_last(jnp.pad(x[..., 0], [(0, 0), (rows // 2,) * 2, (0, 0)]), taps // 2, 0)
+        padded = jnp.pad(jnp.moveaxis(x, 3, 0), [(0, 0), (0, 0), (rows // 2,) * 2, (taps // 2, 0)])
         frames = frame(padded, span, block, blocks)
-        patches = jnp.concatenate([frames[:, i : i + height] for i in range(rows)], axis=-1)
-        patches = patches.reshape(-1, rows * span)
-        if dtype == jnp.bfloat16:
-            y = _split_product(patches, matrix)
-        else:
-            y = jnp.matmul(patches, matrix, precision=lax.Precision.HIGHEST)
+        parts = [frames[j, :, i : i + height] for i in range(rows) for j in range(inputs)]
+        patches = jnp.concatenate(parts, axis=-1).reshape(-1, len(matrix))
+        y = (_split_product if dtype == jnp.bfloat16 else product)(patches, matrix)
         return y.reshape(batch, height, blocks * block, outputs)[:, :, :width]
 
     return apply
@@ -73,7 +72,7 @@ def mirrored_convolver(kernel: Float[Array, "1 taps 1 out"], pool: int) -> Convo
             frame(y, half, 2 * pool, width // (2 * pool)) for y in (padded, padded[:, ::-1])
         )
         front, back = front.reshape(-1, half), back[:, ::-1].reshape(-1, half)
-        y = _butterfly((front + back) @ of_even, (front - back) @ of_odd)
+        y = _butterfly(product(front + back, of_even), product(front - back, of_odd))
         return y.reshape(batch, 1, width, outputs)
 
     return apply

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ascjax.ops.product import product
+
 # Evaluation points by kernel size, besides infinity. With these, float32 keeps five to six digits.
 _POINTS = {
     1: [],
@@ -40,11 +42,11 @@ def _times(matrix: np.ndarray, x: Array) -> Array:
     """`matrix @ x` along the first axis. Its gradient is twice as fast with the transpose stored."""
 
     @jax.custom_vjp
-    def product(x: Array) -> Array:
+    def apply(x: Array) -> Array:
         return matrix @ x
 
-    product.defvjp(lambda x: (matrix @ x, None), lambda _, grad: (matrix.T.copy() @ grad,))
-    return product(x.reshape(matrix.shape[1], -1))
+    apply.defvjp(lambda x: (matrix @ x, None), lambda _, grad: (matrix.T.copy() @ grad,))
+    return apply(x.reshape(matrix.shape[1], -1))
 
 
 def winograd_convolver(
@@ -62,7 +64,9 @@ def winograd_convolver(
         batch, height, width, _ = x.shape
         rows, columns = math.ceil(height / down), math.ceil(width / across)
         values = _times(from_input, _tiles(x, size)).reshape(len(filters), -1, inputs)
-        y = _times(to_output, values @ filters).reshape(down, across, batch, rows, columns, outputs)
+        y = _times(to_output, product(values, filters)).reshape(
+            down, across, batch, rows, columns, outputs
+        )
         y = y.transpose(2, 3, 0, 4, 1, 5).reshape(batch, rows * down, columns * across, outputs)
         return y[:, :height, :width]
 

@@ -36,18 +36,18 @@ class Donor:
 def load_donor(source: str, channels: int) -> Donor:
     """Reads a run's folder, a timm `.safetensors` file, or `hf:OWNER/NAME` from Hugging Face."""
     if source.startswith(HUB_PREFIX):
-        return Donor(source, timm_weights(_download(source.removeprefix(HUB_PREFIX)), channels))
+        return Donor(source, timm_weights(download(source.removeprefix(HUB_PREFIX)), channels))
     if source.endswith(".safetensors"):
         return Donor(source, timm_weights(Path(source).expanduser(), channels))
     model = load_model(source)
     return Donor(source, flatten_dict(model.variables), model.seen, model.devices)
 
 
-def _download(repository: str) -> Path:
+def download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, "model.safetensors"))
+        return Path(hf_hubdownload(repository, "model.safetensors"))
     except Exception as error:  # the hub's errors share no base class across its versions
         raise UserError(
             f"Could not download {repository} from Hugging Face ({type(error).__name__}). Fetch "

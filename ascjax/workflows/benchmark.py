@@ -16,7 +16,7 @@ from ascjax.config import Config
 from ascjax.frontends.views import views_of
 from ascjax.inference.forward import compiled_forward
 from ascjax.ops import backend
-from ascjax.ops.parallel import WHOLE, data_parallel
+from ascjax.ops.parallel import WHOLE, data_parallel, replicate
 from ascjax.progress import say
 from ascjax.training.checkpoints import on_host
 from ascjax.training.step import Batch, Constants, programs
@@ -57,9 +57,10 @@ class BareStep:
 
     def __init__(self, config: Config, devices: int) -> None:
         compiled = programs(config, CLASSES)
-        self._step, self._state = compiled.step, on_host(compiled.start(0))
+        constants = Constants(np.int32(0), np.float32(1e-4), np.int32(10**6))
+        self._step = compiled.step
+        self._state, self._constants = replicate((on_host(compiled.start(0)), constants), devices)
         self._batch = data_parallel(lambda batch: batch, (0,), 0)(random_batch(config, devices))
-        self._constants = Constants(np.int32(0), np.float32(1e-4), np.int32(10**6))
 
     def __call__(self) -> Any:
         self._state, loss = self._step(self._state, self._batch, self._constants)

@@ -1,0 +1,101 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ascjax.augment import mixing, spectrogram, waveform
+from ascjax.augment.pipeline import augmented_views
+from ascjax.ops.parallel import WHOLE
+from tests.support import RATE, assert_close, peak_hz, tiny, tone
+
+KEY = jax.random.key(0)
+stretch = jax.jit(waveform.time_stretch)
+transpose = jax.jit(waveform.pitch_shift, static_argnums=2)
+
+
+def click_times(audio):
+    envelope = np.convolve(np.asarray(audio) ** 2, np.hanning(2001), "same")
+    return envelope[: len(audio) * 3 // 4].argmax() / RATE
+
+
+@pytest.mark.parametrize("rate", [0.8, 1.0, 1.25])
+def test_stretching_keeps_pitch_and_level_and_moves_events(rate):
+    audio = tone(440, 4, noise=0)
+    result = stretch(audio, rate)
+    assert result.shape == audio.shape
+    assert peak_hz(result) == pytest.approx(440, abs=1)
+    assert np.std(result) == pytest.approx(audio.std(), rel=0.05)
+    burst = audio * np.exp(-(((np.arange(len(audio)) / RATE - 2) / 0.2) ** 2)).astype("f")
+    assert click_times(stretch(burst, rate)) == pytest.approx(2 / rate, abs=0.1)
+
+
+@pytest.mark.parametrize("semitones", [-4.0, 4.0])
+def test_pitch_shift_moves_a_tone_and_keeps_its_time(semitones):
+    audio = tone(440, 4, noise=0)
+    audio *= np.exp(-(((np.arange(len(audio)) / RATE - 2) / 0.3) ** 2))
+    result = transpose(audio, semitones, 4.0)
+    assert result.shape == audio.shape
+    assert peak_hz(result) == pytest.approx(440 * 2 ** (semitones / 12), abs=1)
+    assert click_times(result) == pytest.approx(2, abs=0.1)
+
+
+def test_pitch_shift_does_not_alias():
+    assert np.std(transpose(tone(3600, 4, noise=0), 4.0, 4.0)) < 1e-3
+
+
+def test_reverberation_is_a_convolution_cut_to_length():
+    audio, response = tone(440), np.random.default_rng(0).normal(size=50).astype("f")
+    expected = np.convolve(audio, response)[: len(audio)]
+    assert_close(waveform.reverberate(KEY, audio, jnp.array([response])), expected, 1e-5)
+
+
+def test_shifts_masks_crops_and_noise_stay_in_their_ranges():
+    keys, ramp = jax.random.split(KEY, 300), jnp.arange(1.0, 101)
+    shifts = (jax.vmap(lambda k: waveform.shift(k, ramp, 10))(keys).argmin(1) + 50) % 100 - 50
+    assert (shifts.min(), shifts.max()) == (-10, 10)
+    silenced = (jax.vmap(lambda k: waveform.mask(k, ramp, 0.5))(keys) == 0).sum(1)
+    assert (silenced.min(), silenced.max()) == (0, 50)
+    crops = jax.vmap(lambda k: waveform.crop(k, ramp, 95))(keys)
+    assert (crops.min(), crops.max()) == (1, 100) and (np.diff(crops) == 1).all()
+    levels = jax.vmap(lambda k: waveform.add_noise(k, jnp.zeros(5000), (0.001, 0.015)))(keys).std(1)
+    assert 0.0009 < levels.min() < 0.002 and 0.014 < levels.max() < 0.016
+
+
+def test_spec_augment_hides_whole_bands_and_frames():
+    x = jax.random.normal(KEY, (40, 60, 2))
+    hidden = np.asarray(spectrogram.mask(KEY, x, 2, 0.2, 0.2) != x)[..., 0]
+    bands, frames = hidden.all(axis=1), hidden.all(axis=0)
+    assert 0 < bands.sum() <= 16 and 0 < frames.sum() <= 24
+    np.testing.assert_array_equal(hidden, bands[:, None] | frames)
+
+
+def test_mixup_mixes_both_views_and_the_targets_alike():
+    audio = np.random.default_rng(0).normal(size=(6, 1920)).astype("f")
+    still = {"augment__shift_seconds": 0, "augment__shift_frames": 0, "augment__mixup_alpha": 5}
+    plain, _ = augmented_views(KEY, audio, None, tiny(augment__mixup=0, **still), WHOLE)
+    mixed, weights = augmented_views(KEY, audio, jnp.eye(6), tiny(augment__mixup=1, **still), WHOLE)
+    assert not np.allclose(weights, np.eye(6))
+    for ours, source in zip(mixed, plain, strict=True):
+        assert_close(ours, np.tensordot(weights, source, 1), 1e-5)
+
+
+def test_mixstyle_changes_only_each_bins_mean_and_deviation():
+    x = np.random.default_rng(0).normal(size=(8, 5, 50, 1)).astype("f")
+    x += np.arange(8)[:, None, None, None]
+    y = np.asarray(mixing.mixstyle(KEY, x, 1.0, 0.3, WHOLE))
+
+    def shape_of(z):
+        return (z - z.mean(2, keepdims=True)) / z.std(2, keepdims=True)
+
+    assert_close(shape_of(y), shape_of(x), 1e-4)
+    assert np.abs(y.mean(2) - x.mean(2)).max() > 1
+    np.testing.assert_array_equal(mixing.mixstyle(KEY, x, 0.0, 0.3, WHOLE), x)
+
+
+def test_impulse_responses_reach_only_the_chosen_device():
+    config = tiny(
+        "waveform", augment__impulse_response=1, augment__mixup=0, augment__shift_seconds=0
+    )
+    audio, chosen = np.ones((2, 1920), "f"), jnp.array([True, False])
+    views, _ = augmented_views(KEY, audio, None, config, WHOLE, jnp.array([[-1.0]]), chosen)
+    assert_close(views.waveform[:, 9], [-1, 1], 1e-5)

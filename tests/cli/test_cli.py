@@ -1,0 +1,168 @@
+import csv
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ascjax import recipes
+from ascjax.cli.flags import parse
+from tests.support import SMALL, cli, flags, tone, write, write_dcase
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_help_loads_no_jax():
+    code = "import sys; from ascjax.main import main; main(['train', '-h']); sys.exit('jax' in sys.modules)"
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert "--holdout" in result.stdout and "fusion_mfb" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--config=fusion --data=nowhere", "'nowhere' does not exist"),
+        ("--config=fusion --data=", "needs a value after --data="),
+        ("--config=fussion", "Did you mean 'fusion'"),
+        ("--config=fusion --config.train.epoch=1", "Did you mean 'train.epochs'"),
+        ("--config=fusion --dta=x", "Unknown command line flag 'dta'"),
+        ("train --config=fusion folder", "does not take 'folder'"),
+        ("predcit", "Did you mean 'predict'"),
+        ("evaluate --model=x", "needs --data"),
+        ("predict --model=nowhere a.wav", "There is no model in nowhere"),
+        ("predict --model=x --by=city a.wav", "does not take --by"),
+        ("fetch tau2020", "Did you mean"),
+    ],
+)
+def test_a_mistake_is_one_message(arguments, message, capsys):
+    assert cli(*arguments.split()) == 1
+    output = capsys.readouterr()
+    assert output.out == "" and output.err.startswith("error: ") and message in output.err
+
+
+def test_the_demo_says_that_it_is_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli("--config=spectrogram", *flags(SMALL | {"train.epochs": 2})) == 0
+    output = capsys.readouterr()
+    assert "synthetic" in output.out and "--data=FOLDER" in output.err
+    metrics = json.loads((tmp_path / "runs/demo-spectrogram/metrics.json").read_text())
+    assert metrics["clip"]["accuracy"] > 0.4
+
+
+def test_predict_answers_for_the_good_files_and_then_fails(trained, tmp_path, capsys):
+    write(tmp_path / "a.wav", tone(300))
+    (tmp_path / "b.wav").touch()
+    write(tmp_path / "deep/c.FLAC", tone(2400))
+    assert cli("predict", f"--model={trained}", tmp_path) == 1
+    output = capsys.readouterr()
+    header, *rows = csv.reader(output.out.splitlines())
+    assert header == ["filename", "label", "high", "low", "mid"]
+    assert [row[1] for row in rows] == ["low", "high"] and "b.wav is empty" in output.err
+    assert sum(map(float, rows[0][2:])) == pytest.approx(1)
+
+
+def test_predicts_other_outputs(trained, tmp_path, capsys):
+    command = "predict", f"--model={trained}", write(tmp_path / "a.wav", tone(300))
+    assert cli(*command, "--format=dcase") == 0
+    assert capsys.readouterr().out.splitlines()[1].startswith("a.wav\tlow\t")
+    assert cli(*command, "--embeddings", f"--output={tmp_path}/a.json") == 0
+    assert len(json.loads((tmp_path / "a.json").read_text())[0]["embedding"]) == 16
+    assert cli(*command, "--timeline", "--smooth=1", f"--plot={tmp_path}/a.png") == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [(x["start"], x["end"]) for x in rows] == [
+        ("0.0", "0.24"),
+        ("0.24", "0.48"),
+        ("0.48", "0.72"),
+    ]
+    assert len({row["low"] for row in rows}) == 1
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_compared_with_itself_differs_by_nothing(trained, tones, tmp_path):
+    output = tmp_path / "result.json"
+    assert (
+        cli("compare", f"--model={trained},{trained}", f"--data={tones}", f"--output={output}") == 0
+    )
+    assert json.loads(output.read_text())["segment"]["log_loss"]["interval"] == [0, 0]
+
+
+def test_check_finds_each_fault(tmp_path):
+    data, output = write_dcase(tmp_path / "dev"), tmp_path / "check.json"
+    assert cli("check", f"--data={data}") == 0
+    clips = sorted(data.glob("audio/high-lyon-*"))
+    clips[0].write_text("x")
+    write(clips[1], np.zeros(800))
+    write(clips[2], np.clip(9 * tone(440, rate=16_000), -1, 1), 16_000)
+    shutil.copyfile(clips[3], clips[-1])
+    assert cli("check", f"--data={data}", f"--output={output}") == 1
+    report = json.loads(output.read_text())
+    assert [len(found) for found in report["errors"].values()] == [1, 1]
+    assert [len(found) for found in report["warnings"].values()] == [1, 1, 1, 2]
+    assert report["by"]["city"]["milan"] == pytest.approx({"clips": 24, "hours": 24 * 0.72 / 3600})
+
+
+def test_benchmark(tmp_path):
+    options = f"--output={tmp_path}/b.json", f"--trace={tmp_path}/trace", *flags(SMALL)
+    assert cli("benchmark", "--config=spectrogram", *options) == 0
+    rows = json.loads((tmp_path / "b.json").read_text())["train"]
+    assert [row["devices"] for row in rows] == [2, 1]
+    assert rows[0]["projected_seconds"] == pytest.approx(
+        6 * 86_460 / rows[0]["segments_per_second"]
+    )
+    assert list(tmp_path.glob("trace/**/*.xplane.pb"))
+
+
+def blocks(language):
+    pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
+    return [block for page in PAGES for block in pattern.findall(page.read_text("utf-8"))]
+
+
+def test_the_docs_commands_parse_and_name_real_settings():
+    lines = "\n".join(blocks("sh")).replace("\\\n", " ").splitlines()
+    commands = [
+        found[1] for line in lines if (found := re.search(r"(?:^|bin/|srun )ascjax (.*)", line))
+    ]
+    assert len(commands) > 20
+    for command in commands:
+        call = parse(shlex.split(command, comments=True))
+        if call.command == "study" and call.flags.config != "my_study.py":
+            recipes.recipe(recipes.study(call.flags.config).variants[0].recipe).override(
+                call.overrides
+            )
+        elif call.flags.config and not call.flags.config.endswith(".py"):
+            recipes.recipe(call.flags.config).override(call.overrides)
+
+
+def test_the_docs_list_every_setting():
+    page = (ROOT / "docs/configuration.md").read_text("utf-8")
+    assert [name for name in recipes.Config().flat() if f"`{name}`" not in page] == []
+
+
+def test_the_quick_start_and_the_python_examples_run(tones, tmp_path, monkeypatch):
+    """As written, but with the shipped recipes shrunk."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("recordings", "new"):
+        shutil.copytree(tones, name)
+    write(tmp_path / "street.wav", tone(300, 3))
+    load = recipes._run
+
+    def shrunk(source, folder, kind):
+        found, name = load(source, folder, kind)
+        return (found.override(SMALL) if kind is recipes.Config else found), name
+
+    monkeypatch.setattr(recipes, "_run", shrunk)
+    page = (ROOT / "docs/quick-start.md").read_text("utf-8")
+    for command in re.findall(r"^ascjax (.*)", page, re.MULTILINE):
+        assert cli(*shlex.split(command, comments=True)) == 0, command
+    for code in blocks("python"):
+        exec(code, scope := {})
+        if "get_config" in scope:
+            assert isinstance(scope["get_config"](), recipes.Config | recipes.Study)

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+from tests.support import tiny, write_classes
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+# Two devices on any machine, so that every training test also runs the data-parallel path.
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["ASCJAX_CACHE_DIR"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("ASCJAX_TEST_DATA"):
+        pytest.skip("ASCJAX_TEST_DATA is not set")
+    return Path(os.environ["ASCJAX_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("data") / "tones")
+
+
+@pytest.fixture(scope="session")
+def trained(tones, tmp_path_factory):
+    """The workdir of a tiny fusion model that has learned the tones."""
+    import ascjax
+
+    workdir = tmp_path_factory.mktemp("run")
+    ascjax.train(tiny(), tones, workdir)
+    return workdir
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ascjax.data import audio, segments
+from tests.support import RATE, tone, write
+
+
+def decoded(path, rate=RATE):
+    return np.concatenate(list(segments.resampled(audio.from_file(str(path)), rate)))
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "rate", "channels", "tolerance"),
+    [
+        ("a.WAV", "PCM_24", RATE, 2, 1e-6),
+        ("a.wav", "PCM_U8", RATE, 1, 1e-2),
+        ("a.wav", "DOUBLE", 44_100, 6, 1e-4),
+        ("é 1.flac", "PCM_16", 16_000, 1, 1e-4),
+        ("a.aiff", "PCM_32", RATE, 1, 1e-6),
+        ("a.ogg", "VORBIS", 32_000, 2, 2e-2),
+        ("a.mp3", "MPEG_LAYER_III", 32_000, 1, 2e-2),
+    ],
+)
+def test_one_sound_in_any_container(tmp_path, name, subtype, rate, channels, tolerance):
+    sound = np.tile(tone(440, 1, rate, noise=0)[:, None], channels)
+    result = decoded(write(tmp_path / name, sound, rate, subtype=subtype))
+    assert len(result) == RATE
+    np.testing.assert_allclose(result[400:-400], tone(440, 1, noise=0)[400:-400], atol=tolerance)
+
+
+def test_a_long_mp3_has_no_seams(tmp_path, monkeypatch):
+    monkeypatch.setattr(audio, "_BLOCK_VALUES", 5000)
+    path = write(tmp_path / "a.mp3", tone(440, 3, 32_000), 32_000)
+    np.testing.assert_allclose(decoded(path, 32_000), soundfile.read(path)[0], atol=1e-6)
+
+
+def test_a_header_that_overstates_the_length_is_not_believed(tmp_path):
+    path = write(tmp_path / "a.mp3", tone(440, 2, 32_000), 32_000)
+    data = bytearray(path.read_bytes())
+    at = max(data.find(b"Xing"), data.find(b"Info")) + 8
+    data[at : at + 4] = (100_000).to_bytes(4, "big")
+    path.write_bytes(data)
+    assert audio.stated_seconds(str(path)) > 1000
+    assert len(decoded(path)) == pytest.approx(2 * RATE, rel=0.05)
+
+
+def test_each_kind_of_bad_file_gets_its_reason(tmp_path):
+    whole = write(tmp_path / "whole.flac", tone(440, 5)).read_bytes()
+    for name, content in {
+        "cut.flac": whole[:9000],
+        "empty.wav": b"",
+        "a.m4a": b"x",
+        "text.ogg": b"hi" * 99,
+    }.items():
+        (tmp_path / name).write_bytes(content)
+    write(tmp_path / "nan.wav", np.array([0, np.nan]), subtype="FLOAT")
+    write(tmp_path / "none.wav", np.zeros(0))
+    write(tmp_path / "slow.wav", np.zeros(9), 10)
+    write(tmp_path / "wide.wav", np.zeros((9, 65)))
+    for name, reason in {
+        "cut.flac": "cut short",
+        "empty.wav": "is empty",
+        "a.m4a": "ffmpeg -i",
+        "text.ogg": "not audio",
+        "nan.wav": "NaN",
+        "none.wav": "no samples",
+        "slow.wav": "10 Hz",
+        "wide.wav": "65 channels",
+        "absent.wav": "does not exist",
+    }.items():
+        with pytest.raises(audio.BadAudioError, match=reason):
+            decoded(tmp_path / name)
+
+
+def test_a_fingerprint_follows_the_samples_and_not_the_file(tmp_path):
+    sound = (tone(440) * 30_000).astype(np.int16)
+    paths = write(tmp_path / "a.wav", sound), write(tmp_path / "b.flac", np.stack([sound] * 2, 1))
+    first, second = (audio.fingerprint_of(str(path)) for path in paths)
+    assert first == second != audio.fingerprint_of(str(write(tmp_path / "c.wav", sound[1:])))
+
+
+def cut(total, block, length, hop):
+    ramp = np.arange(total, dtype=np.float32)
+    blocks = (ramp[i : i + block] for i in range(0, total, block))
+    groups = segments.cut(audio.Recording(1000, 1, blocks), 1000, length, hop)
+    return np.concatenate([group.audio for group in groups])
+
+
+@pytest.mark.parametrize(
+    ("total", "starts"),
+    [(297, [0, 100, 197]), (300, [0, 100, 200]), (303, [0, 100, 200]), (250, [0, 100, 150])],
+)
+def test_no_segment_is_lost_or_near_empty(total, starts):
+    assert cut(total, 64, 100, 100)[:, 0].tolist() == starts
+
+
+def test_a_short_clip_is_looped():
+    assert cut(3, 2, 8, 8).tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]]
+
+
+@given(total=st.integers(20, 300), block=st.integers(1, 90), hop=st.integers(1, 20))
+def test_segments_cover_the_clip_however_it_is_read(total, block, hop):
+    result = cut(total, block, 20, hop)
+    np.testing.assert_array_equal(result, cut(total, total, 20, hop))
+    assert (np.diff(result, axis=1) == 1).all()
+    assert result[0, 0] == 0 and total - 1 - result[-1, -1] <= 0.1 * hop
+    assert ((np.diff(result[:, 0]) > 0) & (np.diff(result[:, 0]) <= hop)).all()
+
+
+@given(st.floats(-8, 2))
+def test_rounding_twice_changes_nothing(exponent):
+    sound = np.float32(10**exponent) * tone(440)[None]
+    levels, gains = segments.quantize(sound)
+    assert np.abs(levels).max() == 32_767
+    np.testing.assert_array_equal(segments.quantize(levels * gains)[0], levels)

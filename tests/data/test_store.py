@@ -1,0 +1,74 @@
+import errno
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ascjax import UserError
+from ascjax.config import Audio
+from ascjax.data import segments, store
+from tests.support import RATE, tone, write
+
+
+@pytest.fixture
+def paths(tmp_path):
+    sounds = [tone(300, 1.0) * 1e-3, tone(900, 0.5)]
+    return [str(write(tmp_path / f"{i}.wav", x, subtype="FLOAT")) for i, x in enumerate(sounds)]
+
+
+@pytest.fixture
+def opened(paths, tmp_path):
+    return lambda: store.open_store(paths, tmp_path, Audio(RATE, 0.5), tmp_path / "cache")
+
+
+def audio_of(data, clip):
+    chosen, _ = data.segments_of(np.array([clip]))
+    return (data.read(chosen) * data.gains[chosen, None]).ravel()
+
+
+def test_quiet_audio_keeps_sixteen_bits_and_is_decoded_once(opened, capsys):
+    with ThreadPoolExecutor(2) as pool:  # two runs at once
+        results = [future.result() for future in [pool.submit(opened) for _ in range(2)]]
+    for data in results:
+        np.testing.assert_allclose(audio_of(data, 0), tone(300, 1.0) * 1e-3, atol=1e-8)
+    assert capsys.readouterr().err.count("Decoding 2 files") == 1
+
+
+def test_an_edit_is_noticed_even_with_its_size_and_time_kept(opened, paths, tmp_path):
+    opened()
+    before = (tmp_path / "1.wav").stat()
+    write(tmp_path / "1.wav", tone(2000, 0.5), subtype="FLOAT")
+    os.utime(paths[1], ns=(before.st_atime_ns, before.st_mtime_ns))
+    np.testing.assert_allclose(audio_of(opened(), 1), tone(2000, 0.5), atol=1e-5)
+    assert len(list(tmp_path.glob("cache/audio/*/*"))) == 1
+
+
+def test_the_remains_of_a_killed_build_are_not_used(opened, tmp_path):
+    opened()
+    (folder,) = tmp_path.glob("cache/audio/*/*")
+    (folder.rename(folder.with_name("partial")) / "levels.i16").write_bytes(b"half")
+    np.testing.assert_allclose(audio_of(opened(), 1), tone(900, 0.5), atol=1e-5)
+
+
+def test_a_full_disk_leaves_nothing_behind(opened, tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(segments, "quantize", fail)
+    with pytest.raises(UserError, match="No space left.*--cache_dir"):
+        opened()
+    assert not list(tmp_path.glob("cache/audio/*/*"))
+    usage = shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(UserError, match="needs about 24 kB"):
+        opened()
+
+
+def test_clearing_the_cache_spares_other_files(opened, tmp_path):
+    opened()
+    mine = write(tmp_path / "cache/audio/mine/1.wav", tone(440))
+    assert "8000 Hz" in store.describe_cache(tmp_path / "cache")[0][0]
+    store.clear_cache(tmp_path / "cache")
+    assert store.describe_cache(tmp_path / "cache") == [] and mine.exists()

@@ -1,0 +1,77 @@
+import csv
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics as reference
+
+from ascjax.evaluation.metrics import metrics_of, summarize
+from ascjax.evaluation.paired import paired_difference
+from ascjax.evaluation.report import write_report
+from ascjax.evaluation.scores import Scores, load_scores, mean_by_owner, save_scores
+from ascjax.evaluation.tables import Table
+from tests.support import tone, write
+
+
+def scores_of(right, labels=("a", "b"), **columns):
+    """Clips of the first class, each of two segments, right or wrong as given."""
+    names = [f"{i}.wav" for i in range(len(right))]
+    clips = pd.DataFrame({"filename": names, "label": labels[0]} | columns)
+    segments = np.where(np.repeat(right, 2)[:, None], [0.9, 0.1], [0.2, 0.8])
+    owners = np.arange(len(right)).repeat(2)
+    return Scores(clips, labels, mean_by_owner(segments, owners), segments, owners)
+
+
+def test_metrics_match_scikit_learn():
+    rng = np.random.default_rng(0)
+    probabilities, truth = (
+        rng.dirichlet(np.ones(4), 200),
+        rng.choice(4, 200, p=[0.6, 0.2, 0.1, 0.1]),
+    )
+    assert summarize(probabilities, np.eye(4)[truth], False) == pytest.approx(
+        {
+            "count": 200,
+            "accuracy": reference.accuracy_score(truth, probabilities.argmax(1)),
+            "macro_accuracy": reference.balanced_accuracy_score(truth, probabilities.argmax(1)),
+            "log_loss": reference.log_loss(truth, probabilities),
+        }
+    )
+
+
+def test_mean_average_precision_leaves_out_absent_classes():
+    probabilities = np.array([[0.9, 0.1, 0.5], [0.8, 0.7, 0.5], [0.1, 0.2, 0.5]])
+    targets = np.array([[1.0, 0, 0], [0, 1, 0], [1, 0, 0]])
+    result = summarize(probabilities, targets, True)["mean_average_precision"]
+    assert result == pytest.approx(((1 + 2 / 3) / 2 + 1) / 2)
+
+
+def test_seen_and_unseen_devices_are_apart():
+    scores = scores_of([True, True, False, True], device=["a", "b", "s1", "s1"])
+    metrics = metrics_of(dataclasses.replace(scores, trained_devices=("a", "b")))
+    groups = metrics["by_device_seen"]
+    assert (groups["seen"]["clip"]["accuracy"], groups["unseen"]["clip"]["accuracy"]) == (1, 0.5)
+
+
+def test_the_interval_resamples_locations_and_not_clips():
+    def interval(locations):
+        first = scores_of([True] * 50 + [False] * 50, location=locations)
+        result = paired_difference([first], [scores_of([True] * 100, location=locations)])
+        assert result["clip"]["accuracy"]["difference"] == 0.5
+        return result["clip"]["accuracy"]["interval"]
+
+    assert interval([str(i) for i in range(100)]) == pytest.approx([0.4, 0.6], abs=0.015)
+    assert interval([str(i // 50) for i in range(100)]) == [0, 1]
+
+
+def test_users_text_stays_text(tmp_path):
+    labels, path = ("<script>x</script>", "=SUM(1) $\\frac$"), write(tmp_path / "a.wav", tone(440))
+    scores = scores_of([False], labels, filename=['"><img src=x>'], path=str(path))
+    write_report(tmp_path, "<i>run", scores, metrics_of(scores))
+    page = (tmp_path / "report.html").read_text()
+    assert not any(raw in page for raw in ("<script>", "<img src=x", "<i>", "http"))
+    assert "&lt;script&gt;" in page and 'src="data:audio/mpeg;base64,' in page
+    save_scores(scores, tmp_path)
+    rows = list(csv.reader((tmp_path / "predictions.csv").read_text().splitlines()))
+    assert rows[1][1] == "'" + labels[1] and load_scores(tmp_path).labels == labels
+    assert r"| a\|\<b\> |" in Table("", ["x"], [["a|<b>"]]).markdown()

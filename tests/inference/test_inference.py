@@ -1,0 +1,146 @@
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+
+import ascjax
+from ascjax import UserError
+from ascjax.evaluation.scores import load_scores
+from ascjax.inference.classifier import Classifier, Timeline
+from ascjax.inference.export import export
+from ascjax.inference.forward import compiled_forward
+from ascjax.inference.saved import SavedModel, load_model
+from ascjax.models.network import variable_shapes
+from tests.support import RATE, tiny, tone, write, write_classes
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def random_model(config, labels=("high", "low", "mid")):
+    rng, shapes = np.random.default_rng(0), variable_shapes(config, len(labels))
+    variables = {
+        "params": jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype("f"), shapes["params"]),
+        "batch_stats": jax.tree.map(
+            lambda x: rng.uniform(1, 2, x.shape).astype("f"), shapes["batch_stats"]
+        ),
+    }
+    return SavedModel(config, labels, variables, np.zeros(0, np.int64))
+
+
+def test_prediction_sees_what_training_saw(trained):
+    scores, model = load_scores(trained), ascjax.load(trained / "model")
+    ours = [model.predict(path).probabilities for path in scores.clips["path"]]
+    np.testing.assert_allclose(ours, scores.clip_probabilities, atol=1e-6)
+
+
+def test_arrays_of_any_layout_and_type_match_the_file(trained, tmp_path):
+    model, whole = ascjax.load(trained), (tone(900) * 32_768).astype(np.int16)
+    expected = model.predict(write(tmp_path / "a.flac", whole))
+    assert expected.label == "mid" and expected.embedding.shape == (16,)
+    pair = np.stack([whole, whole]) / 32_768
+    for audio in (whole, pair, pair.T, jax.numpy.asarray(pair[0])):
+        np.testing.assert_array_equal(
+            model.predict(audio, RATE).probabilities, expected.probabilities
+        )
+    with pytest.raises(UserError, match="needs its sample rate"):
+        model.predict(whole)
+    with pytest.raises(UserError, match="NaN"):
+        model.predict(np.full(9, np.nan), RATE)
+
+
+def test_a_timeline_follows_the_scene_with_no_new_compilation(trained):
+    model = ascjax.load(trained)
+    model.predict(tone(300), RATE)
+    model.predict(tone(300, 0.01), RATE)
+    compiled = compiled_forward(model.members[0].config)._cache_size()
+    audio = np.concatenate([tone(300, 1.2), tone(2400, 1.2)])
+    timeline = model.predict(audio, RATE, overlap=0.5).timeline
+    np.testing.assert_allclose(timeline.spans[[0, 1, -1]], [[0, 0.24], [0.12, 0.36], [2.16, 2.4]])
+    labels = [model.labels[i] for i in timeline.probabilities.argmax(axis=1)]
+    assert labels[:9] == ["low"] * 9 and labels[10:] == ["high"] * 9
+    assert compiled_forward(model.members[0].config)._cache_size() == compiled
+
+
+def test_smoothing_averages_neighbours():
+    spans = np.array([[0.0, 1], [1, 2], [2, 3], [3, 4]])
+    smooth = Timeline(spans, np.array([[0.0], [6], [0], [0]])).smoothed(2)
+    np.testing.assert_allclose(smooth.probabilities[:, 0], [3, 2, 2, 0])
+
+
+def test_an_ensemble_matches_labels_by_name_across_rates(trained):
+    config = tiny("compact", audio__sample_rate=16_000, audio__segment_seconds=0.5)
+    members = load_model(trained), random_model(config, ("mid", "high", "low"))
+    first, second = (Classifier([m]).predict(tone(900), RATE).probabilities for m in members)
+    both = Classifier(members).predict(tone(900), RATE).probabilities
+    np.testing.assert_allclose(both, (first + second[[1, 2, 0]]) / 2)
+    with pytest.raises(UserError, match="only some have 'bus', 'low'"):
+        Classifier([members[0], dataclasses.replace(members[1], labels=("mid", "high", "bus"))])
+
+
+def test_the_branches_latents_sum_to_the_whole(trained):
+    views = (None, "waveform", "spectrogram")
+    whole, *parts = (
+        ascjax.load(trained, without=x).predict(tone(900), RATE).embedding for x in views
+    )
+    np.testing.assert_allclose(parts[0] + parts[1], whole, atol=1e-5)
+    assert all(np.abs(part).max() > 0.1 for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("config", "suffix"),
+    [
+        (tiny(model__widths=(4, 4)), "onnx"),
+        (tiny(model__first_layer="gabor", model__fusion="mfb", features__min_max=True), "onnx"),
+        (tiny("resnext", train__multi_label=True, features__cqt_fmin=10.0), "onnx"),
+        (tiny("compact", features__n_fft=100), "onnx"),
+        (tiny(model__widths=(4, 4)), "stablehlo"),
+        (tiny("resnext"), "stablehlo"),
+        (tiny("compact"), "stablehlo"),
+    ],
+)
+def test_exports_take_any_batch_and_carry_their_labels(config, suffix, tmp_path):
+    model, path = Classifier([random_model(config)]), tmp_path / f"model.{suffix}"
+    export(model, path)
+    audio = np.stack([tone(hz, 0.24) for hz in (200, 500, 900, 1500, 3000)])
+    if suffix == "onnx":
+        session = onnxruntime.InferenceSession(path)
+        result = session.run(None, {"audio": audio})[0]
+        metadata = session.get_modelmeta().custom_metadata_map
+    else:
+        exported = jax.export.deserialize(path.read_bytes())
+        result, metadata = exported.call(audio), json.loads(exported.fun_name)
+    expected = [model.predict(x, RATE).probabilities for x in audio]
+    np.testing.assert_allclose(result, expected, atol=1e-4)
+    assert json.loads(metadata["labels"]) == ["high", "low", "mid"]
+
+
+def test_a_damaged_or_newer_model_gets_a_message(trained, tmp_path):
+    folder = shutil.copytree(trained / "model", tmp_path / "model")
+    (folder / "weights.safetensors").write_bytes(b"cut")
+    with pytest.raises(UserError, match="damaged"):
+        ascjax.load(folder)
+    (folder / "model.json").write_text('{"format_version": 99}')
+    with pytest.raises(UserError, match="Upgrade ascjax"):
+        ascjax.load(folder)
+
+
+@pytest.mark.parametrize("name", ["fusion", "resnext", "compact"])
+def test_models_of_format_1_give_the_answers_they_gave(name):
+    expected = json.loads((FIXTURES / "format1/expected.json").read_text())[name]
+    result = ascjax.load(FIXTURES / "format1" / name).predict(tone(600), RATE)
+    np.testing.assert_allclose(result.probabilities, expected, atol=1e-4)
+
+
+def test_a_checkpoint_of_format_1_resumes_to_its_model(tmp_path):
+    run = shutil.copytree(FIXTURES / "format1/unfinished", tmp_path / "run")
+    config = ascjax.config.from_dict(json.loads((run / "config.json").read_text()))
+    ascjax.train(config, write_classes(tmp_path / "tones"), run)
+    expected = json.loads((FIXTURES / "format1/expected.json").read_text())["fusion"]
+    np.testing.assert_allclose(
+        ascjax.load(run).predict(tone(600), RATE).probabilities, expected, atol=0.02
+    )

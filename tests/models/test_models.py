@@ -1,0 +1,139 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+import ascjax
+from ascjax.frontends.views import Views, views_of
+from ascjax.models.fusion import FactorizedBilinear
+from ascjax.models.layers import Mode
+from ascjax.models.network import build, variable_shapes
+from ascjax.ops import backend
+from ascjax.workflows.describe import describe
+from tests.support import assert_close
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("fusion", 1_351_562),
+        ("fusion_workshop", 1_351_562),
+        ("fusion_concat", 1_875_850),
+        ("fusion_mfb", 7_649_162),
+        ("fusion_expanded", 5_422_730),
+        ("spectrogram", 1_049_034),
+        ("spectrogram_large", 4_182_922),
+        ("waveform", 962_762),
+        ("waveform_large", 3_838_346),
+    ],
+)
+def test_parameter_counts(name, count):
+    result = describe(ascjax.recipe(name))
+    assert result["parameters"] == sum(layer["parameters"] for layer in result["layers"]) == count
+
+
+def test_resnext_is_torchvisions_size_plus_its_input_norm():
+    assert (
+        describe(ascjax.recipe("resnext").override({"model.head": ()}))["parameters"] == 22_997_262
+    )
+
+
+def test_macs_count_convolutions_and_dense_layers():
+    changes = {"model.widths": (8,), "model.head": ()}
+    assert describe(ascjax.recipe("waveform").override(changes))["macs"] == 48_000 * 251 * 8 + 320
+
+
+def test_compact_is_within_the_challenges_limits():
+    result = describe(ascjax.recipe("compact"))
+    assert result["parameter_bytes"] <= 128_000 and result["macs_per_second"] <= 30e6
+
+
+def test_mfb_matches_its_formula_and_has_finite_gradients_at_zero(float64):
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 4))
+    layer = FactorizedBilinear(Mode())
+    variables = layer.init(jax.random.key(0), a, b)
+    first, second = (variables["params"][name] for name in ("first", "second"))
+    product = (a @ first["kernel"] + first["bias"]) * (b @ second["kernel"] + second["bias"])
+    pooled = np.asarray(product[:, 0::3] + product[:, 1::3] + product[:, 2::3])
+    roots = np.sign(pooled) * np.sqrt(np.abs(pooled))
+    assert_close(
+        layer.apply(variables, a, b), roots / np.linalg.norm(roots, axis=1)[:, None], 1e-12
+    )
+    grads = jax.grad(lambda v: layer.apply(v, a, b).sum())(jax.tree.map(jnp.zeros_like, variables))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(grads))
+
+
+WORKSHOP = ascjax.recipe("fusion_workshop").override({"model.dropout": 0})
+
+
+def reference_name(path):
+    """The reference file's name for one of our variables."""
+    leaves = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+    branch = {"waveform": "wave", "spectrogram": "spec"}.get(path[1])
+    if branch:
+        layer = f"{branch}.{'norm' if path[3] == 'norm' else 'conv'}{path[2][-1]}"
+    else:
+        layer = "head." + path[1].replace("output", "dense2")
+    return f"{layer}.{leaves.get(path[-1], path[-1])}"
+
+
+def our_layout(x, shape):
+    return (np.moveaxis(x, (0, 1), (-1, -2)) if x.ndim > 1 else x).reshape(shape)
+
+
+@pytest.fixture(scope="module")
+def reference(real_data):
+    return dict(np.load(real_data / "fusion_reference.npz"))
+
+
+def reference_variables(reference, dtype):
+    return unflatten_dict(
+        {
+            path: our_layout(reference[f"weights/{reference_name(path)}"], like.shape).astype(dtype)
+            for path, like in flatten_dict(variable_shapes(WORKSHOP, 10)).items()
+        }
+    )
+
+
+def test_float64_matches_the_authors_model(reference, float64):
+    variables, audio = reference_variables(reference, float), reference["audio"].astype(float)
+    assert_close(views_of(audio, WORKSHOP).spectrogram[..., 0], reference["log_mel"], 1e-6)
+    views = Views(audio, reference["log_mel"].astype(float)[..., None])
+
+    def loss(params):
+        network = build(WORKSHOP, 10, Mode(True, jnp.float64))
+        (logits, _), _ = network.apply({**variables, "params": params}, views, mutable=True)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, reference["labels"])
+        return losses.mean(), logits
+
+    (value, logits), grads = jax.jit(jax.value_and_grad(loss, has_aux=True))(variables["params"])
+    np.testing.assert_allclose(value, reference["train_loss"], atol=1e-5)
+    np.testing.assert_allclose(logits, reference["train_logits"], atol=1e-5)
+    named = {f"grads/{reference_name(p)}": x for p, x in flatten_dict({"params": grads}).items()}
+    for name in (name for name in reference if name.startswith("grads/")):
+        expected = our_layout(reference[name], named[name].shape)
+        tolerance = 1e-5 * np.abs(expected).max() + 1e-12
+        np.testing.assert_allclose(named[name], expected, rtol=0, atol=tolerance, err_msg=name)
+
+    network = build(WORKSHOP, 10, Mode(False, jnp.float64))
+    run = jax.jit(lambda v, views: network.apply(v, views, capture_intermediates=True))
+    (logits, _), state = run(variables, views)
+    np.testing.assert_allclose(logits, reference["eval_logits"], atol=1e-5)
+    for ours, theirs in (("waveform", "wave_latent"), ("spectrogram", "spec_latent")):
+        (latent,) = state["intermediates"][ours]["__call__"]
+        np.testing.assert_allclose(latent, reference[theirs], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "tolerance"),
+    [("cpu", jnp.float32, 2e-3), ("cuda", jnp.float32, 2e-3), ("cuda", jnp.bfloat16, 0.1)],
+)
+def test_lower_precisions_match_the_authors_logits(reference, target, dtype, tolerance):
+    """The accelerators' formulas are run here too, on whatever hardware there is."""
+    network = build(WORKSHOP, 10, Mode(False, dtype))
+    run = jax.jit(lambda v, audio: network.apply(v, views_of(audio, WORKSHOP))[0])
+    with backend.target(target), jax.default_matmul_precision("highest"):
+        logits = run(reference_variables(reference, np.float32), reference["audio"])
+    np.testing.assert_allclose(logits, reference["eval_logits"], atol=tolerance)

@@ -1,0 +1,90 @@
+"""Our networks and schedule against PyTorch's. Needs the `bench` extra."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ascjax
+from ascjax.frontends.views import views_of
+from ascjax.models.layers import Mode
+from ascjax.models.network import build, variable_shapes
+from ascjax.models.resnext import Trunk
+from ascjax.training import transfer
+from ascjax.training.optimizers import one_cycle
+from tests.support import assert_close, tiny
+
+torch = pytest.importorskip("torch")
+torch_models = pytest.importorskip("tools.torch_models")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        tiny("fusion", model__widths=(4, 6), model__dropout=0),
+        tiny("resnext", model__widths=(8, 16), model__depths=(2, 1), model__dropout=0),
+        tiny("compact", model__widths=(4, 6), model__head=(), model__dropout=0),
+    ],
+    ids=lambda config: config.name,
+)
+def test_logits_gradients_and_running_statistics(config, float64):
+    rng = np.random.default_rng(0)
+    variables = jax.tree.map(lambda x: rng.normal(size=x.shape), variable_shapes(config, 3))
+    audio = rng.normal(size=(4, 1920))
+    views = views_of(audio, config)
+
+    def loss(params):
+        network = build(config, 3, Mode(True, jnp.float64))
+        (logits, _), state = network.apply(
+            {**variables, "params": params}, views, mutable="batch_stats"
+        )
+        return jnp.sin(logits).sum(), (logits, state)
+
+    grads, (logits, state) = jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
+    peer = torch_models.build(config, 3).double()
+    peer.load_state_dict(torch_models.to_torch(peer, variables))
+    expected = peer(torch.tensor(audio), torch.tensor(np.moveaxis(views.spectrogram, 3, 1).copy()))
+    expected.sin().sum().backward()
+    assert_close(logits, expected.detach().numpy(), 1e-8)
+    ours = torch_models.to_torch(peer, {"params": grads, **state})
+    for name, parameter in peer.named_parameters():
+        assert_close(ours[name], parameter.grad.numpy(), 1e-7)
+    for name, buffer in peer.named_buffers():
+        if "running" in name:
+            assert_close(ours[name], buffer.numpy(), 1e-8)
+
+
+def test_one_cycle():
+    sgd = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(sgd, 1.0, total_steps=45)
+    for step in range(45):
+        expected = sgd.param_groups[0]["lr"], sgd.param_groups[0]["momentum"]
+        np.testing.assert_allclose(one_cycle(step, 45, 0.3), expected, atol=1e-6)
+        sgd.step()
+        schedule.step()
+
+
+@pytest.mark.usefixtures("real_data")  # like the other tests that need more than the checkout
+def test_timm_weights_give_pytorchs_logits():
+    from safetensors.torch import load_file
+
+    config = ascjax.recipe("resnext_imagenet")
+    try:
+        path = transfer.download(config.train.init_from.removeprefix("hf:"))
+    except ascjax.UserError as error:
+        pytest.skip(str(error))
+    weights, peer = load_file(path), torch_models.trunk(config, 3).eval()
+    head, bias = weights.pop("fc.weight").numpy(), weights.pop("fc.bias").numpy()
+    peer.load_state_dict(weights)
+    image = np.random.default_rng(0).normal(size=(1, 64, 75, 3)).astype(np.float32)
+    expected = peer(torch.tensor(image).permute(0, 3, 1, 2)).detach().numpy()
+
+    trunk = Trunk(config.model.widths, config.model.depths, 32, Mode())
+    shapes = jax.eval_shape(trunk.init, jax.random.key(0), image)
+    ours = transfer.transplant(
+        {name: {"trunk": tree} for name, tree in shapes.items()}, transfer.load_donor(str(path), 3)
+    )
+    latent = jax.jit(trunk.apply)({name: tree["trunk"] for name, tree in ours.items()}, image)
+    np.testing.assert_allclose(latent @ head.T + bias, expected @ head.T + bias, atol=1e-3)
+    stem = transfer.load_donor(str(path), 2).weights["params", "trunk", "conv1", "kernel"]
+    assert_close(stem[:, :, 1], weights["conv1.weight"].sum(1).permute(1, 2, 0).numpy() / 2, 1e-6)

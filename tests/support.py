@@ -1,0 +1,105 @@
+"""Synthetic audio and shrunken recipes."""
+
+import numpy as np
+import soundfile
+
+import ascjax
+from ascjax.main import main
+
+RATE = 8000
+PITCHES = {"high": 2400, "low": 300, "mid": 900}
+
+SMALL = {
+    "audio.sample_rate": RATE,
+    "audio.segment_seconds": 0.24,
+    "features.n_fft": 128,
+    "features.hop_length": 64,
+    "features.n_bins": 16,
+    "model.widths": (4,),
+    "model.head": (8,),
+    "model.dropout": 0.1,
+    "augment.shift_frames": 4.0,
+    "train.epochs": 6,
+    "train.min_steps": 0,
+    "train.batch_size": 8,
+    "train.learning_rate": 0.05,
+}
+SMALL_RESNEXT = SMALL | {
+    "features.cqt_fmin": 200.0,
+    "features.cqt_bins_per_octave": 4,
+    "model.widths": (8,),
+    "model.depths": (1,),
+    "model.groups": 2,
+    "augment.crop_seconds": 0.2,
+    "train.learning_rate": 0.02,
+    "train.init_from": None,
+}
+
+
+def small_changes(name):
+    return SMALL_RESNEXT if name.startswith("resnext") else SMALL
+
+
+def tiny(name="fusion", **changes):
+    """`train__epochs=1` stands for `train.epochs`."""
+    dotted = {key.replace("__", "."): value for key, value in changes.items()}
+    return ascjax.recipe(name).override(small_changes(name) | dotted)
+
+
+def flags(changes):
+    return [f"--config.{name}={value}" for name, value in changes.items()]
+
+
+def cli(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def tone(hz, seconds=0.72, rate=RATE, seed=0, noise=0.01):
+    rng = np.random.default_rng(seed)
+    wave = np.sin(2 * np.pi * hz * np.arange(round(seconds * rate)) / rate + rng.uniform(0, 6))
+    return (0.3 * wave + noise * rng.normal(size=len(wave))).astype(np.float32)
+
+
+def write(path, audio, rate=RATE, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, audio, rate, **options)
+    return path
+
+
+def write_classes(folder, clips=10, seed=0, pitches=PITCHES):
+    for label, hz in pitches.items():
+        for clip in range(clips):
+            write(
+                folder / label / f"{clip}.wav", tone(hz * (1 + clip / 100), seed=[seed, hz, clip])
+            )
+    return folder
+
+
+def write_dcase(folder):
+    """A development set in which device s1 is only in the test split."""
+    lists = {"fold1_train": [], "fold1_evaluate": []}
+    for number, (label, hz) in enumerate(PITCHES.items()):
+        for town, city in enumerate(("lyon", "milan")):
+            for place in range(4):
+                for device in ("a", "b") if place < 3 else ("a", "s1"):
+                    name = f"audio/{label}-{city}-{number}{town}{place}-1-{device}.wav"
+                    write(folder / name, tone(hz, seed=[hz, town, place, ord(device[0])]))
+                    lists["fold1_train" if place < 3 else "fold1_evaluate"].append(
+                        f"{name}\t{label}"
+                    )
+    (folder / "evaluation_setup").mkdir()
+    for name, rows in lists.items():
+        text = "\n".join(["filename\tscene_label", *rows])
+        (folder / "evaluation_setup" / f"{name}.csv").write_text(text)
+    return folder
+
+
+def peak_hz(audio, rate=RATE):
+    spectrum = np.abs(np.fft.rfft(np.asarray(audio) * np.hanning(len(audio)), 16 * len(audio)))
+    return spectrum.argmax() * rate / (16 * len(audio))
+
+
+def assert_close(actual, expected, tolerance):
+    """Relative to the largest expected value, or absolute where that is under 1."""
+    scale = max(1.0, np.abs(expected).max())
+    np.testing.assert_allclose(np.asarray(actual, float), expected, rtol=0, atol=tolerance * scale)

@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ascjax
+from ascjax import Config, UserError
+from ascjax.config import from_dict
+
+
+def test_text_overrides_take_their_fields_types():
+    config = Config().override(
+        {
+            "train.learning_rate": ".01",
+            "train.epochs": "5",
+            "model.widths": "(8, 16)",
+            "model.branches": "waveform",
+            "features.min_max": "True",
+            "augment.impulse_response_device": "None",
+            "name": "007",
+        }
+    )
+    assert (config.train.learning_rate, config.train.epochs, config.name) == (0.01, 5, "007")
+    assert (config.model.widths, config.model.branches) == ((8, 16), ("waveform",))
+    assert config.features.min_max is True
+    assert config.augment.impulse_response_device is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train.epoch": 5}, "Did you mean 'train.epochs'"),
+        ({"train.epochs": "many"}, "config.train.epochs"),
+        ({"train.learning_rate": "nan"}, "config.train.learning_rate"),
+        ({"train.optimizer": "adam"}, "set train.learning_rate"),
+        ({"features.kinds": "cqt", "features.n_bins": 150}, "at most 141 bins"),
+        ({"audio.segment_seconds": 0.02}, "need 1296 samples"),
+    ],
+)
+def test_bad_settings_are_named(changes, message):
+    with pytest.raises(UserError, match=message):
+        Config().override(changes)
+
+
+@given(st.sampled_from(sorted(Config().flat())), st.text("0123456789.,-e()Nonetrua", max_size=6))
+def test_any_text_gives_a_config_or_a_message(name, text):
+    try:
+        config = Config().override({name: text})
+    except UserError as error:
+        assert str(error)
+    else:
+        assert from_dict(ascjax.config.asdict(config)) == config
+
+
+def test_a_mistyped_field_in_a_recipe_is_an_error(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text(
+        "import ascjax\ndef get_config():\n    c = ascjax.Config()\n    c.train.epoch = 1\n    return c"
+    )
+    with pytest.raises(UserError, match="epoch"):
+        ascjax.recipe(path)

@@ -1,0 +1,140 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import ascjax
+from ascjax import UserError
+from ascjax.evaluation.calibration import fit_temperature
+from ascjax.inference.saved import load_model
+from ascjax.ops import backend
+from ascjax.training import workdir
+from tests.support import tiny, tone, write, write_classes
+
+
+def weights(folder):
+    return (folder / "model/weights.safetensors").read_bytes()
+
+
+def history(folder):
+    return [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
+
+
+def test_a_run_learns_and_leaves_its_files(trained):
+    metrics = json.loads((trained / "metrics.json").read_text())
+    assert (metrics["clip"]["count"], metrics["segment"]["count"]) == (6, 18)
+    assert metrics["clip"]["accuracy"] == 1 and metrics["train_segments_per_second"] > 0
+    assert [line["epoch"] for line in history(trained)] == [1, 2, 3, 4, 5, 6]
+    (events,) = (trained / "tensorboard").iterdir()
+    assert events.read_bytes().count(b"train_loss") == 6
+
+
+def test_resident_and_streamed_data_train_alike(trained, tones, tmp_path):
+    ascjax.train(tiny(train__data_location="device"), tones, tmp_path)
+    assert weights(tmp_path) == weights(trained)
+
+
+def test_a_finished_run_is_kept_and_another_is_refused(trained, tones, tmp_path):
+    written = (trained / "model/model.json").stat().st_mtime_ns
+    assert ascjax.train(tiny(), tones, trained)["clip"]["count"] == 6
+    with pytest.raises(UserError, match=r"train\.epochs was 6 and is now 7"):
+        ascjax.train(tiny(train__epochs=7), tones, trained)
+    edited = shutil.copytree(tones, tmp_path / "edited")
+    write(edited / "low/3.wav", tone(310))
+    with pytest.raises(UserError, match=r"changed audio: low/3\.wav"):
+        ascjax.train(tiny(), edited, trained)
+    with workdir.locked(trained), pytest.raises(UserError, match="Another job"):
+        ascjax.train(tiny(), tones, trained)
+    assert (trained / "model/model.json").stat().st_mtime_ns == written
+
+
+def test_someone_elses_folder_is_not_overwritten(tones, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(UserError, match="not an ascjax run"):
+        ascjax.train(tiny(), tones, tmp_path)
+
+
+def test_divergence_ends_the_run_and_leaves_the_last_checkpoint(
+    trained, tones, tmp_path, monkeypatch
+):
+    from ascjax.training.feed import Feed
+
+    batches = Feed.batches
+
+    def poisoned(self, order, steps):
+        for step, batch in zip(steps, batches(self, order, steps), strict=True):
+            yield batch._replace(targets=batch.targets * np.nan) if step == 20 else batch
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="finite at step 21"):
+        patch.setattr(Feed, "batches", poisoned)
+        ascjax.train(tiny(), tones, tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["18"]
+    ascjax.train(tiny(), tones, tmp_path)
+    assert weights(tmp_path) == weights(trained)
+
+
+def test_the_range_test_gives_the_same_sweeps_in_any_chunks(tones, tmp_path):
+    records = []
+    for chunk in (1, 2):
+        search = {"range_test__sweeps": 3, "range_test__steps": 8, "range_test__chunk_size": chunk}
+        config = tiny("spectrogram", train__learning_rate=None, train__epochs=1, **search)
+        ascjax.train(config, tones, tmp_path / str(chunk))
+        records.append(json.loads((tmp_path / str(chunk) / "range_test.json").read_text()))
+    losses = [np.array([sweep[:6] for sweep in record["losses"]]) for record in records]
+    np.testing.assert_allclose(*losses, rtol=1e-3)
+    assert len(set(losses[0][:, 0])) == 3
+    assert records[0]["peak_rate"] == records[1]["peak_rate"]
+
+
+def test_validation_picks_the_epoch_and_the_temperature(tones, tmp_path):
+    config = tiny(
+        train__validation_fraction=0.25, train__calibrate=True, train__save_dtype="float16"
+    )
+    metrics = ascjax.train(config, tones, tmp_path)
+    best = min(history(tmp_path), key=lambda line: line["validation_log_loss"])
+    assert metrics["epoch"] == best["epoch"]
+    assert metrics["validation"]["segment"]["log_loss"] < best["validation_log_loss"]
+    model = load_model(tmp_path)
+    kernel = model.variables["params"]["output"]["kernel"]
+    np.testing.assert_array_equal(kernel, kernel.astype(np.float16))
+    assert len(model.seen) == 24
+    again = ascjax.evaluate(tmp_path, tones)
+    assert again["segment"] == pytest.approx(metrics["segment"], abs=1e-5)
+
+
+def test_the_fitted_temperature_undoes_overconfidence():
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=(20_000, 4))
+    targets = np.eye(4)[(logits + rng.gumbel(size=logits.shape)).argmax(axis=1)]
+    assert fit_temperature(3 * logits, targets, False) == pytest.approx(3, rel=0.03)
+
+
+def test_a_student_follows_its_teacher_and_inherits_what_it_saw(trained, tmp_path):
+    swapped = write_classes(tmp_path / "data", seed=1, pitches={"low": 2400, "high": 300})
+    config = tiny("spectrogram", train__teacher=str(trained), train__teacher_weight=1.0)
+    assert ascjax.train(config, swapped, tmp_path / "run")["clip"]["accuracy"] == 0
+    assert set(load_model(trained).seen) < set(load_model(tmp_path / "run").seen)
+
+
+def test_bad_files_are_all_named_and_skipped_only_on_request(tones, tmp_path):
+    data = shutil.copytree(tones, tmp_path / "data")
+    (data / "low/empty.wav").touch()
+    (data / "mid/voice.m4a").write_text("x")
+    with pytest.raises(UserError, match=r"(?s)empty\.wav is empty.*voice\.m4a is M4A"):
+        ascjax.train(tiny(), data, tmp_path / "run")
+    assert ascjax.train(tiny(), data, tmp_path / "run", skip_bad_files=True)["clip"]["count"] == 6
+
+
+def test_a_copy_of_a_training_clip_is_not_scored(tmp_path):
+    write_classes(tmp_path / "data/train", clips=1)
+    write_classes(tmp_path / "data/test", clips=2)
+    config = tiny(train__batch_size=11)  # odd, and more than the nine segments
+    assert ascjax.train(config, tmp_path / "data", tmp_path / "run")["clip"]["count"] == 3
+
+
+def test_accelerators_refuse_a_batch_that_does_not_divide():
+    assert jax.device_count() == 2
+    with backend.target("cuda"), pytest.raises(UserError, match="batch_size=12"):
+        backend.devices_for(11)

@@ -1,0 +1,73 @@
+import jax
+import numpy as np
+import pytest
+
+import ascjax
+from ascjax.inference.forward import forward
+from ascjax.ops import backend
+from ascjax.ops.parallel import data_parallel
+from ascjax.training.checkpoints import on_host
+from ascjax.training.range_test import peak_rate
+from ascjax.training.step import Constants, initial_state, programs, train_step
+from ascjax.workflows.benchmark import CLASSES, random_batch
+from tests.support import assert_close, tiny
+
+CONSTANTS = Constants(np.int32(3), np.float32(1.0), np.int32(10))
+ALWAYS = ("mixup", "mixstyle", "time_stretch", "pitch_shift", "noise", "time_mask", "spec_masks")
+EVERYTHING = tiny(augment__gain_db=3, augment__crop_seconds=0.21, model__fusion="mfb").override(
+    {f"augment.{name}": 1 for name in ALWAYS}
+)
+
+
+def stepped(config, batch):
+    compiled = programs(config, CLASSES)
+    return on_host(compiled.step(on_host(compiled.start(0)), batch, CONSTANTS))
+
+
+def test_one_device_and_two_give_the_same_update():
+    batch = random_batch(EVERYTHING, 2)._replace(gains=np.full((2, 4), 1e-5, np.float32))
+    merged = jax.tree.map(lambda x: x.reshape(1, 8, *x.shape[2:]), batch)
+    one, two = stepped(EVERYTHING, merged), stepped(EVERYTHING, batch)
+    before = programs(EVERYTHING, CLASSES).start(0).variables["params"]["output"]["kernel"]
+    assert np.abs(one[0].variables["params"]["output"]["kernel"] - before).max() > 1e-3
+    for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(two), strict=True):
+        assert_close(a, b, 2e-3)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        EVERYTHING,
+        tiny(model__first_layer="gabor", model__fusion="concat", train__precision="mixed"),
+        tiny("waveform", features__min_max=True),
+        tiny("resnext"),
+    ],
+    ids=["every augmentation", "gabor", "min-max", "resnext"],
+)
+def test_silent_clipped_and_constant_audio_stay_finite(config):
+    batch = random_batch(config, 2)
+    for levels in (0 * batch.levels, np.sign(batch.levels) * 32_767, 0 * batch.levels + 32_767):
+        result = stepped(config, batch._replace(levels=levels, gains=batch.gains * 0 + 1 / 32_767))
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", ["fusion", "resnext", "compact"])
+def test_full_size_steps_lower_for_accelerators(name, platform):
+    config = ascjax.recipe(name).override({"train.batch_size": 4})
+    with backend.target(platform):
+        state = jax.eval_shape(lambda: initial_state(config, CLASSES, 0))
+        step = data_parallel(lambda *inputs: train_step(*inputs, config), (None, 0, None))
+        predict = jax.jit(lambda variables, audio: forward(variables, audio, config))
+        audio = np.zeros((2, config.audio.segment_samples), np.float32)
+        for traced in (
+            jax.jit(step).trace(state, random_batch(config, 2), CONSTANTS),
+            predict.trace(state.variables, audio),
+        ):
+            text = traced.lower(lowering_platforms=(platform,)).as_text()
+            assert "stablehlo.convolution" in text and "bf16" in text
+
+
+def test_the_peak_is_a_tenth_of_the_median_best_rate():
+    sweeps = [[3, 1, 2], [3, 2, 1, 9], [1, 2], [3, 2, 1], [4, 3, 2, 1]]
+    assert peak_rate(np.array([0.01, 0.1, 1.0, 10.0]), sweeps) == pytest.approx(0.1)
