@@ -192,10 +192,10 @@ def from_dict(settings: Mapping[str, Any]) -> Config:
 
 def _parse(text: str, default: Any) -> Any:
     """Reads the command line's forms of None, tuples and numbers."""
-    if isinstance(default, str):
-        return text
     if text.lower() in ("none", "null"):
         return None
+    if isinstance(default, str):
+        return text
     if isinstance(default, tuple):
         items = (item.strip(" '\"") for item in text.strip("()[]").split(","))
         return tuple(item for item in items if item)

@@ -29,7 +29,7 @@ class _Speed(progress.ProgressColumn):
 
 
 @contextlib.contextmanager
-def bar(title: str, total: float, unit: str, done: float = 0) -> Iterator[Callable[[float], None]]:
+def bar(title: str, total: float, unit: str, done: int = 0) -> Iterator[Callable[[float], None]]:
     """Shows speed and time left on a terminal. Yields the function that advances it.
 
     Long work also prints its projected time once, as soon as its pace is known.
@@ -38,9 +38,9 @@ def bar(title: str, total: float, unit: str, done: float = 0) -> Iterator[Callab
     projected = False
 
     def advance(amount: float) -> None:
-        nonlocal done, start, projected
-        done += amount
+        nonlocal start, projected
         display.advance(task, amount)
+        done = display.tasks[0].completed
         start = start or (time.perf_counter(), done)  # the first unit includes compilation
         elapsed = time.perf_counter() - start[0]
         if not projected and elapsed > _PACE_SECONDS and done > start[1]:

@@ -53,8 +53,6 @@ def test_any_text_gives_a_config_or_a_message(name, text):
 
 def test_a_mistyped_field_in_a_recipe_is_an_error(tmp_path):
     path = tmp_path / "mine.py"
-    path.write_text(
-        "import ascjax\ndef get_config():\n    c = ascjax.Config()\n    c.train.epoch = 1\n    return c"
-    )
+    path.write_text("import ascjax\ndef get_config():\n    ascjax.Config().train.epoch = 1")
     with pytest.raises(UserError, match="epoch"):
         ascjax.recipe(path)

@@ -70,12 +70,14 @@ def time_stretch(audio: Audio, rate: Array | float, length: int | None = None) -
     spectra = stft(audio, n_fft, hop)
     magnitude = jnp.abs(spectra)
     phasor = jnp.where(magnitude > 1e-20, spectra / jnp.maximum(magnitude, 1e-20), 1)
-    frames = math.ceil(length / hop) + _OVERLAP - 1
-    position = (jnp.arange(frames, dtype=jnp.float32) * rate) % (len(spectra) - 1)
+    lead = _OVERLAP - 1  # frames that start before the output does
+    frames = np.arange(-lead, math.ceil(length / hop), dtype=np.float32).clip(min=0)
+    position = jnp.asarray(frames * rate) % (len(spectra) - 1)
     before, weight = position.astype(jnp.int32), (position % 1)[:, None]
     turns = phasor[before + 1] * phasor[before].conj()
     # Products of unit phasors advance the phase with no angle to unwrap.
-    phases = jax.lax.associative_scan(jnp.multiply, jnp.concatenate([phasor[:1], turns[:-1]]))
+    first = phasor[:1] * turns[:1].conj() ** lead
+    phases = jax.lax.associative_scan(jnp.multiply, jnp.concatenate([first, turns[:-1]]))
     blended = (1 - weight) * magnitude[before] + weight * magnitude[before + 1]
     return inverse_stft(blended * phases, hop)[:length]
 

@@ -10,7 +10,7 @@ from ascjax.errors import UserError, suggestion
 
 @dataclass(frozen=True)
 class Command:
-    """Names of flags are separated by spaces. `operand` is what follows the command, if anything."""
+    """Flags' names are separated by spaces. `operand` is what may follow the command."""
 
     summary: str
     required: str = ""

@@ -30,9 +30,10 @@ def _run_options(call: Invocation) -> dict[str, Any]:
 
 
 def _numbers(call: Invocation, flag: str) -> list[int]:
-    if not all(word.isdecimal() for word in call.flags[flag].value):
+    words = getattr(call.flags, flag)
+    if not all(word.isdecimal() for word in words):
         raise UserError(f"--{flag} takes whole numbers separated by commas, such as 8,16.")
-    return [int(word) for word in call.flags[flag].value]
+    return [int(word) for word in words]
 
 
 def train(call: Invocation) -> None:
@@ -44,9 +45,7 @@ def train(call: Invocation) -> None:
     if is_demo:
         rate = {"train.learning_rate": config.train.learning_rate or _DEMO_RATE}
         config = config.override(_DEMO | rate | call.overrides)
-        say(
-            "This is a demo: a short schedule on synthetic scenes. Add --data=FOLDER for real audio."
-        )
+        say("This is a demo: a short schedule on synthetic scenes. For real audio, add --data.")
     dataset = load_dataset(
         demo_scenes(files.cache_root(flags.cache_dir)) if is_demo else flags.data
     )

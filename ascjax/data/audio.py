@@ -20,28 +20,9 @@ MAX_AMPLITUDE = 1_000.0
 _BLOCK_VALUES = 2**20
 _UNKNOWN_LENGTH = 2**62
 
-DECODED = frozenset(
-    [
-        "wav",
-        "wave",
-        "w64",
-        "rf64",
-        "flac",
-        "ogg",
-        "oga",
-        "opus",
-        "mp3",
-        "aif",
-        "aiff",
-        "aifc",
-        "caf",
-        "au",
-    ]
-)
+DECODED = set("wav wave w64 rf64 flac ogg oga opus mp3 aif aiff aifc caf au".split())
 # These count as clips, so that they get a message and are not passed over in silence.
-NOT_DECODED = frozenset(
-    ["m4a", "m4b", "mp4", "aac", "wma", "webm", "amr", "3gp", "ac3", "ape", "wv"]
-)
+NOT_DECODED = set("m4a m4b mp4 aac wma webm amr 3gp ac3 ape wv".split())
 
 Samples = Float32[np.ndarray, " samples"]
 

@@ -62,8 +62,9 @@ def with_name_metadata(clips: pd.DataFrame) -> pd.DataFrame:
         fits = re.compile(rf"(?:.*/)?{pattern}\.\w+", re.IGNORECASE)
         if all(map(fits.fullmatch, clips["filename"])):
             found = clips["filename"].str.extract(fits).dropna(axis=1, how="all").fillna("")
-            added = {name: found[name].str.lower() for name in found if name not in clips}
-            return clips.assign(**added)
+            listed = clips.reindex(columns=found.columns, fill_value="")
+            filled = listed.where(listed != "", found.map(str.lower))
+            return clips.assign(**filled)
     return clips
 
 

@@ -126,9 +126,8 @@ def _read_rows(
                     f"Put quotes around a value that contains {delimiter!r}."
                 )
             row += [""] * (len(header) - len(row))
-            if not is_audio(row[where]):
-                if row[0].startswith("#") or _canonical(row) == header:
-                    continue
+            if not is_audio(row[where]) and (row[0][:1] == "#" or _canonical(row) == header):
+                continue  # a comment, or the header again
             if number > previous + 1 and any(is_audio(w) for w in re.split(r"[\s,;|]", _tail(row))):
                 raise UserError(f"{path}, line {previous + 1}, opens a quote that never closes.")
             for index, (column, cell) in enumerate(zip(columns, row, strict=False)):

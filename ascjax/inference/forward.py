@@ -82,8 +82,8 @@ def stored_logits(
     results: list[Any] = []
     for batch in prefetched(fetch, range(len(batches))):
         results.append(score(variables, *batch))
-        if len(results) > 1:  # one batch stays in flight
-            results[-2] = np.array(results[-2])
+        if (oldest := len(results) - 1 - backend.steps_in_flight()) >= 0:
+            results[oldest] = np.array(results[oldest])
     return np.concatenate(results)[: len(segments)]
 
 

@@ -17,17 +17,15 @@ from onnx import TensorProto, helper, numpy_helper
 from ascjax.errors import UserError
 
 _OPSET, _IR_VERSION = 18, 8
+_SAME_NAME = "abs add div exp log max min mul neg round sqrt sub".split()
 _DIRECT = {
-    **{
-        name: name.capitalize()
-        for name in ["abs", "add", "div", "exp", "log", "max", "min", "mul", "neg", "sqrt", "sub"]
-    },
-    "round": "Round",
+    **{name: name.capitalize() for name in _SAME_NAME},
     "logistic": "Sigmoid",
     "gt": "Greater",
     "ge": "GreaterOrEqual",
     "lt": "Less",
     "copy": "Identity",
+    "name": "Identity",
     "stop_gradient": "Identity",
     "optimization_barrier": "Identity",
 }

@@ -16,7 +16,7 @@ def records(results: Results, timeline: bool, embeddings: bool) -> Iterator[dict
     """One record for each file, or for each of its windows."""
     for name, result in results:
         windows = zip(result.timeline.spans.tolist(), result.timeline.probabilities, strict=True)
-        for span, values in windows if timeline else [([], result.probabilities)]:
+        for span, values in windows if timeline else [((), result.probabilities)]:
             yield {
                 "filename": name,
                 **{key: round(x, 4) for key, x in zip(("start", "end"), span, strict=False)},

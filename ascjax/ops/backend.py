@@ -99,7 +99,10 @@ def prepare_process(cache_root: Path) -> None:
 
 
 def steps_in_flight() -> int:
-    """How late the host reads a loss. An accelerator must never wait; a CPU would hold two steps."""
+    """How far the host may run ahead. An accelerator must never wait for it.
+
+    On a CPU, each queued step holds its memory, and queued collectives can deadlock the pool.
+    """
     return 0 if on_cpu() else 2
 
 

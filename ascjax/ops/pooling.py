@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from ascjax.ops import backend
 
 Pair = tuple[int, int]
+Pooled = tuple[Array, Array, Array]
 
 _SAVED = "pooling"
 
@@ -35,7 +36,7 @@ def pool_with_moments(
     remainder is dropped.
     """
 
-    def pool(x: Array) -> tuple[Array, Array, Array]:
+    def pool(x: Array) -> Pooled:
         y = layer(x)
         return _pool_with_moments(y, sign.astype(y.dtype), window)
 
@@ -61,7 +62,7 @@ def _best(candidates: list[Array]) -> tuple[Array, Array]:
     return best, index
 
 
-def _forward(y: Array, sign: Array, window: Pair) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+def _forward(y: Array, sign: Array, window: Pair) -> tuple[Pooled, tuple[Array, Array]]:
     windows = _windows(y, window)
     positions = itertools.product(range(window[0]), range(window[1]))
     best, index = _best([windows[:, :, i, :, j] * sign for i, j in positions])
@@ -70,14 +71,11 @@ def _forward(y: Array, sign: Array, window: Pair) -> tuple[tuple[Array, ...], tu
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _pool_with_moments(y: Array, sign: Array, window: Pair) -> tuple[Array, Array, Array]:
-    pooled, mean, mean_square = _forward(y, sign, window)[0]
-    return pooled, mean, mean_square
+def _pool_with_moments(y: Array, sign: Array, window: Pair) -> Pooled:
+    return _forward(y, sign, window)[0]
 
 
-def _backward(
-    window: Pair, saved: tuple[Array, Array], grads: tuple[Array, Array, Array]
-) -> tuple[Array, None]:
+def _backward(window: Pair, saved: tuple[Array, Array], grads: Pooled) -> tuple[Array, None]:
     return backend.unfused(functools.partial(_unpool, window), *saved, *grads), None
 
 

@@ -16,7 +16,6 @@ from ascjax.ops import backend
 from ascjax.ops.framing import frame, pad_last
 from ascjax.ops.product import product
 
-
 Convolver = Callable[
     [Float[Array, "batch height width in"]], Float[Array, "batch height width out"]
 ]

@@ -39,7 +39,7 @@ def _transforms(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _times(matrix: np.ndarray, x: Array) -> Array:
-    """`matrix @ x` along the first axis. Its gradient is twice as fast with the transpose stored."""
+    """`matrix @ x` along the first axis. Storing the transpose halves the gradient's time."""
 
     @jax.custom_vjp
     def apply(x: Array) -> Array:

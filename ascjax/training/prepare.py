@@ -61,9 +61,7 @@ def prepare(
     counts = clips["split"].value_counts()
     say("Clips: " + ", ".join(f"{counts[split]:,} {split}" for split in counts.index) + ".")
     if shared := splits.straddling(clips):
-        say(
-            f"Note: the given split has these on two sides, which flatters it: {listing(shared, 5)}."
-        )
+        say(f"Note: these are on two sides of the split, which flatters it: {listing(shared, 5)}.")
     return Prepared(clips, store, labels_of(clips, multi_label))
 
 

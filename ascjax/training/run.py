@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from ascjax import files
@@ -15,7 +14,6 @@ from ascjax.config import Config
 from ascjax.data.dataset import Dataset, label_indices, one_hot
 from ascjax.data.layouts import load_dataset
 from ascjax.data.loader import Order, balancing_weights
-from ascjax.errors import UserError
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
@@ -105,7 +103,8 @@ def _fit(
     epochs = max(settings.epochs, math.ceil(settings.min_steps / order.steps_per_epoch))
     say(
         f"Training {parameter_count(start.variables):,} parameters on {count:,} segments of "
-        f"{len(data.labels)} classes for {epochs} epochs, on {backend.hardware(devices)}, in {folder}."
+        f"{len(data.labels)} classes for {epochs} epochs, on {backend.hardware(devices)}, "
+        f"in {folder}."
     )
 
     peak, record = settings.learning_rate, folder / "range_test.json"

@@ -67,7 +67,7 @@ def update(
     augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
     views, (targets, teacher) = augmented_views(
         augment_key,
-        batch.levels * batch.gains[:, None],
+        jnp.asarray(batch.levels) * batch.gains[:, None],
         (batch.targets, batch.teacher),
         config,
         DEVICES,

@@ -44,10 +44,9 @@ def load_donor(source: str, channels: int) -> Donor:
 
 
 def download(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hubdownload(repository, "model.safetensors"))
+        return Path(hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # the hub's errors share no base class across its versions
         raise UserError(
             f"Could not download {repository} from Hugging Face ({type(error).__name__}). Fetch "

@@ -17,20 +17,10 @@ from ascjax.errors import UserError, listing
 
 FORMAT_VERSION = 1
 
-_OUTPUTS = [
-    "config.json",
-    "clips.json",
-    "split.csv",
-    "range_test.json",
-    "history.jsonl",
-    "tensorboard",
-    "checkpoints",
-    "model",
-    "predictions.csv",
-    "scores.npz",
-    "report.html",
-    "metrics.json",
-]
+_OUTPUTS = (
+    "config.json clips.json split.csv range_test.json history.jsonl tensorboard checkpoints "
+    "model predictions.csv scores.npz report.html metrics.json"
+).split()
 # These change how a run is carried out, and not what it learns.
 _FREE_TO_CHANGE = ("name", "train.data_location", "range_test.chunk_size")
 _CLIP_COLUMNS = ["filename", "label", "split", "fingerprint"]

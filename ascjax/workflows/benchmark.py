@@ -33,11 +33,13 @@ def timed(function: Callable[[], Any], seconds: float = 1.5) -> tuple[float, flo
         start = time.perf_counter()
         for _ in range(calls):
             result = function()
+            if not backend.steps_in_flight():
+                jax.block_until_ready(result)
         jax.block_until_ready(result)
         return (time.perf_counter() - start) / calls
 
     first, second = run(1), run(1)
-    calls = max(1, round(seconds / 5 / second))  # queued together, as a training loop queues them
+    calls = max(1, round(seconds / 5 / second))
     median = statistics.median(run(calls) for _ in range(5 if second < 2 else 3))
     return median, max(0.0, first - median)
 
@@ -84,7 +86,8 @@ def benchmark(
 
     The projected time is for the recipe's epochs over `segments` training segments.
     """
-    most, rows, flops = jax.local_device_count(), [], training_flops(config)
+    most, flops = jax.local_device_count(), training_flops(config)
+    rows: list[dict[str, Any]] = []
     for precision in precisions or [config.train.precision]:
         for size in batch_sizes or [config.train.batch_size]:
             variant = config.override({"train.precision": precision, "train.batch_size": size})

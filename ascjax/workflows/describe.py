@@ -72,4 +72,4 @@ def training_flops(config: Config, classes: int = 10) -> int:
         {"audio.segment_seconds": config.crop_samples / config.audio.sample_rate}
     )
     layers = describe(cropped, classes)["layers"]
-    return sum(x["macs"] * (4 if x["name"].endswith(("block0", "stem")) else 6) for x in layers)
+    return sum(x["macs"] * (4 if x["name"].endswith("block0") else 6) for x in layers)

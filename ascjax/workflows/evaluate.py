@@ -32,7 +32,7 @@ def score(
     holdout: str | None = None,
     skip_bad_files: bool = False,
 ) -> tuple[Scores, int]:
-    """Scores the test split, or every clip if there is none. Also counts the seen clips left out."""
+    """Scores the test split, or else every clip. Also counts the seen clips left out."""
     dataset.require_labels()
     clips = splits.given_split(dataset, holdout).assign(path=dataset.paths())
     if (clips["split"] == "test").any():

@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_help_loads_no_jax():
-    code = "import sys; from ascjax.main import main; main(['train', '-h']); sys.exit('jax' in sys.modules)"
+    code = "import sys, ascjax.main as m; m.main(['train', '-h']); sys.exit('jax' in sys.modules)"
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

@@ -73,8 +73,8 @@ def test_tau_audio_visual(real_data):
 def test_other_published_lists(real_data):
     heads = real_data / "listings/heads"
     first = columns(heads / "tau2022-mobile/split5.csv", "split", "city", "device")
-    assert first[0] == ["test", "barcelona", "a"]
-    assert [row[0] for row in first].count("train") == 199
+    assert first[0] == ["train", "barcelona", "a"]
+    assert sorted(row[0] for row in first) == ["test"] * 199 + ["train"] * 199
     assert columns(heads / "esc50", "filename", "label", "fold", "recording")[0] == (
         ["audio/1-100032-A-0.wav", "dog", "1", "100032"]
     )

@@ -17,6 +17,8 @@ import ascjax
 from tests.support import SMALL, flags, tiny
 
 CHANGES = SMALL | {"train.epochs": 10, "train.validation_fraction": 0.2}
+# At a high rate, training amplifies the rounding that differs between device counts.
+GENTLE = CHANGES | {"train.learning_rate": 0.002}
 SEARCH = {"train.learning_rate": None, "range_test.sweeps": 1, "range_test.max_rate": 0.1}
 
 
@@ -76,14 +78,14 @@ def test_kills_and_signals_resume_to_the_very_same_weights(tones, tmp_path):
 
 
 def test_two_processes_match_one_and_resume_on_one_device(tones, tmp_path):
-    expected = ascjax.train(tiny("spectrogram").override(CHANGES), tones, tmp_path / "one")
+    expected = ascjax.train(tiny("spectrogram").override(GENTLE), tones, tmp_path / "one")
 
     def start_pair():
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             place = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"
         return [
-            start(tones, tmp_path / "two", CHANGES, *place, f"--process_id={index}", devices=1)
+            start(tones, tmp_path / "two", GENTLE, *place, f"--process_id={index}", devices=1)
             for index in range(2)
         ]
 
@@ -92,10 +94,10 @@ def test_two_processes_match_one_and_resume_on_one_device(tones, tmp_path):
     pair[1].terminate()  # one host is pre-empted, and both must stop
     assert all("Stopped at step" in finish(process, 143) for process in pair)
     shutil.copytree(tmp_path / "two", tmp_path / "moved")
-    for process in [*start_pair(), start(tones, tmp_path / "moved", CHANGES, devices=1)]:
+    for process in [*start_pair(), start(tones, tmp_path / "moved", GENTLE, devices=1)]:
         assert "Resuming" in finish(process)
     for folder in (tmp_path / "two", tmp_path / "moved"):
         for name, array in weights(tmp_path / "one").items():
-            np.testing.assert_allclose(weights(folder)[name], array, atol=1e-3, rtol=1e-3)
+            np.testing.assert_allclose(weights(folder)[name], array, atol=1e-3, err_msg=str(folder))
         metrics = ascjax.files.read_json(folder / "metrics.json")
         assert metrics["segment"] == pytest.approx(expected["segment"], abs=1e-3)
