@@ -1,6 +1,7 @@
 """The program behind `ascjax` and `python -m ascjax.main`."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -41,6 +42,8 @@ def main(arguments: list[str]) -> int:
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results are UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.exit(main(sys.argv[1:]))
 
 

@@ -52,8 +52,8 @@ def read_manifest(path: Path, unnamed: Sequence[str] = ("filename", "label")) ->
 
 
 def tidy_label(label: str) -> str:
-    """One spelling for accents, which macOS and Windows encode differently."""
-    return unicodedata.normalize("NFC", label.strip())
+    """One spelling for spaces, and for accents, which macOS and Windows encode differently."""
+    return unicodedata.normalize("NFC", label.strip().replace("\xa0", " "))
 
 
 def column_name(text: str) -> str:

@@ -8,16 +8,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ascjax.config import Branch, Config, from_dict
-from ascjax.data.loader import prefetched
 from ascjax.data.segments import quantize
-from ascjax.data.store import Store
 from ascjax.frontends.views import views_of
 from ascjax.models.layers import Mode
 from ascjax.models.network import Variables, build
-from ascjax.ops import backend, parallel
+from ascjax.ops import backend
 
 Outputs = tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]
 
@@ -40,8 +38,8 @@ def forward(
     return outputs
 
 
-def _identity(config: Config) -> str:
-    """The settings that `forward` reads, so that seeds and folds share one compiled program."""
+def essentials(config: Config) -> str:
+    """The settings that `forward` reads, as JSON, so that seeds and folds share one program."""
     parts = {name: asdict(getattr(config, name)) for name in ("audio", "features", "model")}
     return json.dumps({**parts, "train": {"precision": config.train.precision}})
 
@@ -49,42 +47,13 @@ def _identity(config: Config) -> str:
 def compiled_forward(
     config: Config, without: Branch | None = None
 ) -> Callable[[Variables, Any], Outputs]:
-    return _programs(_identity(config), without)[0]
+    return _compiled(essentials(config), without)
 
 
 @functools.lru_cache(maxsize=32)
-def _programs(identity: str, without: Branch | None) -> tuple[Any, Any]:
-    """`forward` on one device, and its logits for stored segments on all devices."""
-    config = from_dict(json.loads(identity))
-
-    def predict(variables: Variables, audio: Array) -> Outputs:
-        return forward(variables, audio, config, without)
-
-    def score(variables: Variables, levels: Array, gains: Array) -> Array:
-        return parallel.DEVICES.gather(predict(variables, levels * gains[:, None])[0])
-
-    return jax.jit(predict), parallel.data_parallel(score, in_axes=(None, 0, 0))
-
-
-def stored_logits(
-    variables: Variables, config: Config, store: Store, segments: Int[np.ndarray, " n"]
-) -> Float[np.ndarray, "n classes"]:
-    """The logits of stored segments, shared out over every device and host."""
-    score, devices = _programs(_identity(config), None)[1], jax.local_device_count()
-    variables = parallel.replicate(variables, devices)
-    size = backend.inference_batch(config.audio.segment_samples) * jax.device_count()
-    batches = np.resize(segments, (-(-len(segments) // size), size))  # padding is dropped below
-
-    def fetch(index: int) -> tuple[np.ndarray, np.ndarray]:
-        mine = parallel.host_part(batches[index], devices)
-        return store.read(mine), store.gains[mine]
-
-    results: list[Any] = []
-    for batch in prefetched(fetch, range(len(batches))):
-        results.append(score(variables, *batch))
-        if (oldest := len(results) - 1 - backend.steps_in_flight()) >= 0:
-            results[oldest] = np.array(results[oldest])
-    return np.concatenate(results)[: len(segments)]
+def _compiled(settings: str, without: Branch | None) -> Callable[[Variables, Any], Outputs]:
+    config = from_dict(json.loads(settings))
+    return jax.jit(functools.partial(forward, config=config, without=without))
 
 
 def probabilities_of(

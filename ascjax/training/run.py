@@ -19,8 +19,9 @@ from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import Scores, mean_by_owner, save_scores
 from ascjax.inference.classifier import Classifier, load
-from ascjax.inference.forward import probabilities_of, stored_logits
+from ascjax.inference.forward import probabilities_of
 from ascjax.inference.saved import SavedModel, as_stored, save_model
+from ascjax.inference.stored import stored_logits
 from ascjax.models.network import Variables, parameter_count
 from ascjax.ops import backend
 from ascjax.progress import say

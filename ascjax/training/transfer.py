@@ -44,6 +44,7 @@ def load_donor(source: str, channels: int) -> Donor:
 
 
 def download(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))

@@ -60,6 +60,11 @@ def test_an_ambiguous_manifest_is_refused_with_its_cause(tmp_path, text, message
         load(tmp_path, text)
 
 
+def test_a_no_break_space_makes_no_second_class(tmp_path):
+    clips = load(tmp_path, "filename,label\na.wav,dog bark\nb.wav,dog\xa0bark")
+    assert label_names(clips, False) == ("dog bark",)
+
+
 def test_labels_that_differ_only_in_case_are_refused(tmp_path):
     with pytest.raises(UserError, match="'Park', 'park' differ only"):
         label_names(load(tmp_path, "filename,label\na.wav,Park\nb.wav,park"), False)
