@@ -13,11 +13,9 @@ from jaxtyping import Array, Float
 from ascjax.config import Branch, Config, from_dict
 from ascjax.data.segments import quantize
 from ascjax.frontends.views import views_of
-from ascjax.models.layers import Mode
+from ascjax.models.layers import Mode, Outputs
 from ascjax.models.network import Variables, build
 from ascjax.ops import backend
-
-Outputs = tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]
 
 
 def forward(

@@ -2,19 +2,17 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from ascjax.config import Config
 from ascjax.frontends.views import Views
 from ascjax.models.branches import PooledBlock
-from ascjax.models.layers import BatchNorm, Dense, Dropout, Mode
+from ascjax.models.layers import BatchNorm, Dense, Dropout, Network, Outputs
 from ascjax.ops import backend
 
 # The centre and the spread of natural-log mel power in everyday recordings.
 _LEVEL, _SPREAD = -8.0, 4.0
 
 
-class Compact(nn.Module):
+class Compact(Network):
     """Thin pooled blocks over two views of a log-mel, then statistics over time.
 
     One view is the log-mel itself. The other has each band's mean taken off, which leaves how the
@@ -22,14 +20,8 @@ class Compact(nn.Module):
     block apart, since a texture means different things at different frequencies.
     """
 
-    config: Config
-    classes: int
-    mode: Mode
-
     @nn.compact
-    def __call__(
-        self, views: Views
-    ) -> tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]:
+    def __call__(self, views: Views) -> Outputs:
         assert views.spectrogram is not None
         model, level = self.config.model, (views.spectrogram - _LEVEL) / _SPREAD
         x = jnp.concatenate([level, _SPREAD * (level - level.mean(2, keepdims=True))], axis=-1)

@@ -5,25 +5,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ascjax.config import Config
 from ascjax.frontends.views import Views
 from ascjax.models.branches import SpectrogramBranch, WaveformBranch
-from ascjax.models.layers import BatchNorm, Dense, Dropout, Mode
+from ascjax.models.layers import BatchNorm, Dense, Dropout, Mode, Network, Outputs
 
 _MFB_FACTORS, _MFB_DROPOUT = 3, 0.1
 
 
-class Fusion(nn.Module):
+class Fusion(Network):
     """Both branches, or either alone. A branch whose view is None contributes zeros."""
 
-    config: Config
-    classes: int
-    mode: Mode
-
     @nn.compact
-    def __call__(
-        self, views: Views
-    ) -> tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]:
+    def __call__(self, views: Views) -> Outputs:
         model, latents = self.config.model, {}
         if views.waveform is not None:
             latents["waveform"] = WaveformBranch(

@@ -10,6 +10,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from ascjax.config import Config
 from ascjax.ops import backend
 from ascjax.ops.conv import convolve
 from ascjax.ops.parallel import WHOLE, Shard
@@ -24,6 +25,17 @@ class Mode:
     train: bool = False
     dtype: DTypeLike = jnp.float32
     shard: Shard = WHOLE
+
+
+Outputs = tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]
+
+
+class Network(nn.Module):
+    """A whole classifier, which maps `Views` to logits and an embedding."""
+
+    config: Config
+    classes: int
+    mode: Mode
 
 
 def uniform(fan_in: int) -> Initializer:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
@@ -11,7 +10,7 @@ from ascjax.config import Config
 from ascjax.frontends.views import views_of
 from ascjax.models.compact import Compact
 from ascjax.models.fusion import Fusion
-from ascjax.models.layers import Mode
+from ascjax.models.layers import Mode, Network
 from ascjax.models.resnext import ResNeXt
 
 Variables = dict[str, Any]  # Flax's "params" and "batch_stats"
@@ -19,8 +18,7 @@ Variables = dict[str, Any]  # Flax's "params" and "batch_stats"
 _ARCHITECTURES = {"fusion": Fusion, "resnext": ResNeXt, "compact": Compact}
 
 
-def build(config: Config, classes: int, mode: Mode) -> nn.Module:
-    """A module that maps `Views` to logits and an embedding."""
+def build(config: Config, classes: int, mode: Mode) -> Network:
     return _ARCHITECTURES[config.model.architecture](config, classes, mode)
 
 

@@ -5,9 +5,8 @@ import functools
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from ascjax.config import Config
 from ascjax.frontends.views import Views
-from ascjax.models.layers import BatchNorm, Conv, Dense, Dropout, Mode
+from ascjax.models.layers import BatchNorm, Conv, Dense, Dropout, Mode, Network, Outputs
 from ascjax.ops import backend
 from ascjax.ops.pooling import halving_max_pool
 
@@ -53,15 +52,11 @@ class Trunk(nn.Module):
         return x.astype(backend.wide_dtype(x.dtype)).mean((1, 2))
 
 
-class ResNeXt(nn.Module):
-    config: Config
-    classes: int
-    mode: Mode
+class ResNeXt(Network):
+    """An input norm, the trunk and a wider head."""
 
     @nn.compact
-    def __call__(
-        self, views: Views
-    ) -> tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]:
+    def __call__(self, views: Views) -> Outputs:
         assert views.spectrogram is not None
         model = self.config.model
         x = BatchNorm(views.spectrogram.shape[-1], self.mode, name="input_norm")(views.spectrogram)
