@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import os
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -12,6 +13,9 @@ from typing import IO, Any
 import platformdirs
 
 PathLike = str | os.PathLike[str]
+
+# File names that are not UTF-8 are written back as the bytes that they were.
+_TEXT = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 
 
 def cache_root(cache_dir: PathLike | None = None) -> Path:
@@ -24,8 +28,8 @@ def cache_root(cache_dir: PathLike | None = None) -> Path:
 def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
     """Opens a file that takes the place of `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    text: dict[str, Any] = {} if "b" in mode else _TEXT
     try:
         with partial.open(mode, **text) as file:
             yield file
@@ -37,12 +41,12 @@ def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 
 
 def write(path: Path, content: str | bytes) -> None:
-    with replacing(path, "wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+    with replacing(path, "w" if isinstance(content, str) else "wb") as file:
+        file.write(content)
 
 
 def write_json(path: Path, value: Any) -> None:
-    write(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:

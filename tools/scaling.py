@@ -46,9 +46,10 @@ def measure(name: str, *arguments: object) -> list[str]:
         note = process.communicate()[0].strip()
     if process.returncode:
         raise SystemExit(f"{name} failed")
+    seconds = time.perf_counter() - start
     return [
         name,
-        f"{time.perf_counter() - start:.2f}",
+        f"{seconds:.2f}",
         f"{peak / 1000:,.0f}",
         note * ("-c" in command),
     ]

@@ -1,5 +1,6 @@
 """The command line's grammar: commands, their flags, config overrides and help."""
 
+import os
 import textwrap
 from dataclasses import dataclass
 
@@ -127,6 +128,8 @@ def parse(arguments: list[str]) -> Invocation:
             overrides[name] = value if equals else next(words, "")
         elif word.startswith("--"):  # --cache-dir means --cache_dir
             name, equals, value = word[2:].partition("=")
+            # Shells leave the tilde in --output=~/x alone.
+            value = os.path.expanduser(value)  # noqa: PTH111 (a Path would rewrite other values)
             rest.append(f"--{name.replace('-', '_')}{equals}{value}")
         else:
             rest.append(word)
@@ -141,6 +144,7 @@ def parse(arguments: list[str]) -> Invocation:
     problems = [
         *(f"needs --{flag}" for flag in command.required.split() if flag not in given),
         *(f"needs a value after --{x}=" for x in given if values[x].value in ("", [])),
+        *(f"takes --{x} once, with commas in a list" for x in given if values[x].present > 1),
         *(f"does not take --{flag}" for flag in given if flag not in command.flags),
         *(f"does not take --config.{key}" for key in overrides if "config" not in command.flags),
         *(f"does not take {operand!r}" for operand in operands if not command.operand),

@@ -75,6 +75,8 @@ def predict(call: Invocation) -> None:
         else:
             write = output.write_json if form == "json" else output.write_csv
             write(file, output.records(results(), flags.timeline, flags.embeddings))
+        if len(problems) == len(paths):  # before an older output is replaced by an empty one
+            refuse_or_skip(problems, skip=None)
     refuse_or_skip(problems, skip=None)
 
 

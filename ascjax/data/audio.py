@@ -1,6 +1,8 @@
 """Finding and decoding audio files. Training and prediction both read through here."""
 
+import contextlib
 import hashlib
+import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from jaxtyping import Float32
 from numpy.typing import ArrayLike
 
 from ascjax.config import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
+from ascjax.data import mp3
 from ascjax.errors import UserError
 
 MAX_CHANNELS = 64
@@ -85,18 +88,36 @@ def stated_seconds(path: str) -> float:
 
 
 def from_file(path: str) -> Recording:
-    file = _open(path)
+    with _open(path) as header:
+        rate, channels, is_mp3 = header.samplerate, header.channels, header.format == "MP3"
+
+    def read(file: soundfile.SoundFile) -> Iterator[np.ndarray]:
+        with file:
+            while len(block := file.read(_BLOCK_VALUES // channels, "float32", always_2d=True)):
+                yield block
+
+    def read_mp3() -> Iterator[np.ndarray]:
+        done = 0
+        with io.FileIO(path) as source:
+            for block in read(_Stream(source)):
+                done += len(block)
+                yield block
+            if not mp3.may_go_on(source):
+                return
+        # What follows may be no audio at all, such as a picture, so an error there is the end.
+        with mp3.Overstated(path) as source, contextlib.suppress(soundfile.LibsndfileError):
+            for block in read(_Stream(source)):
+                if done < len(block):
+                    yield block[max(0, done) :]
+                done -= len(block)
 
     def blocks() -> Iterator[np.ndarray]:
-        with file:
-            try:
-                frames = _BLOCK_VALUES // file.channels
-                while len(block := file.read(frames, "float32", always_2d=True)):
-                    yield block
-            except soundfile.LibsndfileError as error:
-                raise BadAudioError(f"is damaged or cut short ({error.error_string})") from None
+        try:
+            yield from read_mp3() if is_mp3 else read(_open(path))
+        except soundfile.LibsndfileError as error:
+            raise BadAudioError(f"is damaged or cut short ({error.error_string})") from None
 
-    return _recording(file.samplerate, file.channels, blocks())
+    return _recording(rate, channels, blocks())
 
 
 def from_array(audio: ArrayLike, sample_rate: int) -> Recording:

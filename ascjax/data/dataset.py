@@ -1,6 +1,7 @@
 """A data set: a table of clips, with what their file names say about them."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,15 @@ from jaxtyping import Int
 
 from ascjax.errors import UserError, listing
 
-# File names that carry metadata. A pattern counts only if every name in the set fits it.
+_CITIES = (
+    "amsterdam|barcelona|helsinki|lisbon|london|lyon|madrid|milan|paris|prague|stockholm|vienna"
+)
+# File names that carry metadata. A pattern counts only if it is common in the set.
+_COMMON = 0.1
 _NAME_PATTERNS = (
-    # TAU: scene-city-location-segment[-second][-device]
-    r"[a-z_]+-(?P<location>(?P<city>[a-z_]+)-\d+)-\d+(?:-\d)?(?:-(?P<device>[a-z]\d*))?",
+    # TAU: scene-city-location-segment[-second]-device, or with a known city and no device.
+    r"[a-z_]+-(?P<location>(?P<city>[a-z_]+)-\d+)-\d+(?:-\d)?-(?P<device>[a-z]\d*)",
+    rf"[a-z_]+-(?P<location>(?P<city>{_CITIES})-\d+)-\d+(?:-\d)?",
     r"(?P<recording>[ab]\d{3})_\d+_\d+",  # TUT 2016 and 2017
     r"(?P<fold>[1-5])-(?P<recording>\d+)-[a-z](?:-\d+)?",  # ESC
     r"(?P<recording>\d+)-\d-\d+-\d+",  # UrbanSound8K
@@ -41,7 +47,7 @@ class Dataset:
 
     def paths(self, clips: pd.DataFrame | None = None) -> list[str]:
         names = (self.clips if clips is None else clips)["filename"]
-        return [name if _is_absolute(name) else f"{self.root}/{name}" for name in names]
+        return [_on_disk(name if _is_absolute(name) else f"{self.root}/{name}") for name in names]
 
     def require_labels(self) -> None:
         if (self.clips["label"] == "").all():
@@ -56,15 +62,23 @@ def _is_absolute(name: str) -> bool:
     return name.startswith("/") or name[1:3] == ":/"
 
 
+def _on_disk(path: str) -> str:
+    """Accents have two encodings, and a list need not use the one that the file's name does."""
+    if path.isascii() or Path(path).exists():
+        return path
+    spellings = unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)
+    return next((spelling for spelling in spellings if Path(spelling).exists()), path)
+
+
 def with_name_metadata(clips: pd.DataFrame) -> pd.DataFrame:
     """Adds the city, location, device, recording or fold, where names give them and lists don't."""
+    sample = clips["filename"].iloc[:: 1 + len(clips) // 1000]
     for pattern in _NAME_PATTERNS:
-        fits = re.compile(rf"(?:.*/)?{pattern}\.\w+", re.IGNORECASE)
-        if all(map(fits.fullmatch, clips["filename"])):
-            found = clips["filename"].str.extract(fits).dropna(axis=1, how="all").fillna("")
+        fits = re.compile(rf"^(?:.*/)?{pattern}\.\w+$", re.IGNORECASE)
+        if np.mean([bool(fits.match(name)) for name in sample]) >= _COMMON:
+            found = clips["filename"].str.extract(fits).fillna("").map(str.lower)
             listed = clips.reindex(columns=found.columns, fill_value="")
-            filled = listed.where(listed != "", found.map(str.lower))
-            return clips.assign(**filled)
+            clips = clips.assign(**listed.where(listed != "", found))
     return clips
 
 

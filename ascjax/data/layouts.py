@@ -53,7 +53,9 @@ def _manifest(path: Path) -> Dataset:
     if "split" in clips:
         splits = clips["split"].str.lower().map(_SPLITS)
         require(path, clips, splits.notna(), "needs a split of train, validation, test or unused")
-        clips["split"] = splits
+        clips = clips.assign(split=splits)[splits != "unused"]
+        if clips.empty:
+            raise UserError(f"{path} marks every clip as unused.")
     return Dataset(path, path.parent, clips)
 
 
@@ -92,14 +94,14 @@ def _dcase(folder: Path, train_list: Path | None = None) -> Dataset | None:
         members = read_manifest(path, _DCASE_COLUMNS)["filename"]
         clips.loc[clips.index.isin(members), "fold"] = fold
     clips = clips.fillna({"split": "unused"}).fillna("").reset_index()
-    return Dataset(folder, folder, clips)
+    # Clips in neither list are there for --holdout, unless the point is to train on a subset.
+    return Dataset(folder, folder, clips[clips["split"] != "unused"] if train_list else clips)
 
 
 def _dcase_subset(path: Path) -> Dataset | None:
     """A DCASE 2024 training subset, such as `split5.csv`, with the official test list."""
-    if not re.fullmatch(r"split\d+", path.stem):
-        return None
-    return _dcase(path.parent, path) or _dcase(path.parent.parent, path)
+    folder = next((x for x in path.parents[:2] if (x / "evaluation_setup").is_dir()), None)
+    return _dcase(folder, path) if folder and re.fullmatch(r"split\d+", path.stem) else None
 
 
 def _published_folds(folder: Path) -> Dataset | None:

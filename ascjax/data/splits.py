@@ -1,5 +1,8 @@
 """Decides which clips train, validate and test, so that no recording is on two sides."""
 
+import hashlib
+import re
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
@@ -75,7 +78,8 @@ def complete_split(
 
 def _move(clips: pd.DataFrame, split: str, fraction: float) -> None:
     train = clips[clips["split"] == "train"]
-    labels = pd.factorize(train["label"].str.partition("|")[0], sort=True)[0]
+    firsts = train["label"].map(lambda text: re.split("[|;]", text)[0].strip())
+    labels = pd.factorize(firsts, sort=True)[0]
     chosen = stratified_groups(labels, group_ids(train), fraction)
     if not chosen.any():
         raise UserError(
@@ -92,14 +96,19 @@ def stratified_groups(
     table = coo_array((np.ones(len(labels)), (groups, labels))).tocsr()
     totals = np.bincount(labels)
     taken, chosen = np.zeros(len(totals)), np.zeros(len(table.indptr) - 1, bool)
-    for group in np.random.default_rng(_SPLIT_SEED).permutation(len(chosen)):
-        cells = slice(table.indptr[group], table.indptr[group + 1])
-        classes, counts = table.indices[cells], table.data[cells]
-        gap = fraction * totals[classes] - taken[classes]
-        helps = np.abs(gap - counts).sum() < np.abs(gap).sum() or not taken[classes].any()
-        if helps and (taken[classes] + counts < totals[classes]).all():
-            taken[classes] += counts
-            chosen[group] = True
+    shuffled = np.random.default_rng(_SPLIT_SEED).permutation(len(chosen))
+    smallest_first = shuffled[np.argsort(table.sum(axis=1)[shuffled], kind="stable")]
+    # First the groups that come closer to the fraction; then one for each class still without.
+    for fills, order in ((False, shuffled), (True, smallest_first)):
+        for group in order[~chosen[order]]:
+            cells = slice(table.indptr[group], table.indptr[group + 1])
+            classes, counts = table.indices[cells], table.data[cells]
+            gap = fraction * totals[classes] - taken[classes]
+            is_closer = np.abs(gap - counts).sum() < np.abs(gap).sum()
+            helps = not taken[classes].all() if fills else is_closer
+            if helps and (taken[classes] + counts < totals[classes]).all():
+                taken[classes] += counts
+                chosen[group] = True
     return chosen[groups]
 
 
@@ -112,3 +121,20 @@ def straddling(clips: pd.DataFrame) -> list[str]:
             sides = known.groupby(column)["split"].nunique()
             found += [f"{column} {value}" for value in sides.index[sides > 1]]
     return found
+
+
+def place_marks(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
+    """A fingerprint of each clip's location, or else its recording, or else its own audio."""
+    marks = clips["fingerprint"].to_numpy(np.int64, copy=True)
+    for column in ("recording", "location"):
+        if column in clips:
+            known = (clips[column] != "").to_numpy()
+            codes, names = pd.factorize(clips[column][known])
+            digests = b"".join(hashlib.sha256(ascii(name).encode()).digest()[:8] for name in names)
+            marks[known] = np.frombuffer(digests, "<i8")[codes]
+    return marks
+
+
+def with_familiarity(clips: pd.DataFrame, seen: Int[np.ndarray, " n"]) -> pd.DataFrame:
+    """Marks the clips from a location or recording that a model has trained on."""
+    return clips.assign(familiar=np.isin(place_marks(clips), seen))

@@ -64,7 +64,14 @@ def metrics_of(scores: Scores) -> dict[str, Any]:
     if "device" in clips and scores.trained_devices:
         seen = clips["device"].isin(scores.trained_devices)
         groups["by_device_seen"] = np.where(seen, "seen", "unseen")
-    return overall(scores) | {
-        name: {str(key): overall(scores.subset(keys == key)) for key in sorted(set(keys) - {""})}
-        for name, keys in groups.items()
-    }
+    familiar = int(clips["familiar"].sum()) if "familiar" in clips else 0
+    return (
+        overall(scores)
+        | {"clips_from_training_locations": familiar}
+        | {
+            name: {
+                str(key): overall(scores.subset(keys == key)) for key in sorted(set(keys) - {""})
+            }
+            for name, keys in groups.items()
+        }
+    )

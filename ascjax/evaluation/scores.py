@@ -79,7 +79,7 @@ def save_scores(scores: Scores, folder: Path) -> None:
     with files.replacing(folder / "scores.npz", "wb") as file:
         np.savez_compressed(
             file,
-            clips=np.frombuffer(scores.clips.to_json(orient="split").encode(), np.uint8),
+            clips=np.frombuffer(json.dumps(scores.clips.to_dict("split")).encode(), np.uint8),
             **{name: value for name, value in vars(scores).items() if name != "clips"},
         )
 

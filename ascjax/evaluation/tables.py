@@ -75,7 +75,9 @@ def overall_table(metrics: dict[str, Any], title: str = "Test results") -> Table
         for level in ("segment", "clip")
     ]
     header = ["", "Count", "Accuracy", "Macro accuracy", "Log loss", *["mAP"] * len(extra)]
-    return Table(title, header, rows)
+    count = metrics["clips_from_training_locations"]
+    note = f"Optimistic: {count:,} of the clips share a location or recording with training clips."
+    return Table(title, header, rows, note if count else "")
 
 
 def group_table(name: str, groups: dict[str, Any]) -> Table:

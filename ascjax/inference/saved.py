@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`seen` holds a fingerprint of each clip that shaped the weights, `devices` their devices."""
+    """`seen` fingerprints the clips that shaped the weights, and their locations."""
 
     config: Config
     labels: tuple[str, ...]
@@ -32,6 +32,7 @@ class SavedModel:
 def save_model(model: SavedModel, folder: Path) -> None:
     """Writes `folder`, which appears only once it is whole."""
     partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)  # left by a killed save
     weights = {
         name: np.ascontiguousarray(array, _stored_type(name, model.config))
         for name, array in flatten_dict(model.variables, sep="/").items()

@@ -60,8 +60,6 @@ def prepare(
     clips = _without_seen_tests(clips, seen_before)
     counts = clips["split"].value_counts()
     say("Clips: " + ", ".join(f"{counts[split]:,} {split}" for split in counts.index) + ".")
-    if shared := splits.straddling(clips):
-        say(f"Note: these are on two sides of the split, which flatters it: {listing(shared, 5)}.")
     return Prepared(clips, store, labels_of(clips, multi_label))
 
 

@@ -14,6 +14,7 @@ from ascjax.config import Config
 from ascjax.data.dataset import Dataset, label_indices, one_hot
 from ascjax.data.layouts import load_dataset
 from ascjax.data.loader import Order, balancing_weights
+from ascjax.data.splits import place_marks, with_familiarity
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
@@ -174,7 +175,7 @@ def _model(
         config=config,
         labels=data.labels,
         variables=variables,
-        seen=np.union1d(seen, used["fingerprint"]),
+        seen=np.unique(np.concatenate([seen, used["fingerprint"], place_marks(used)])),
         devices=tuple(sorted({*devices, *data.part("train").get("device", ())})),
         temperature=temperature,
     )
@@ -182,7 +183,8 @@ def _model(
 
 def _finish(model: SavedModel, data: Prepared, progress: Progress, folder: Path) -> dict[str, Any]:
     scores = _score(model.config, model.variables, data, "test", model.temperature)
-    scores = dataclasses.replace(scores, trained_devices=model.devices)
+    clips = with_familiarity(scores.clips, model.seen)
+    scores = dataclasses.replace(scores, clips=clips, trained_devices=model.devices)
     metrics = metrics_of(scores) | {
         "train_segments_per_second": progress.timed_segments / progress.timed_seconds,
         "train_seconds": progress.timed_seconds,

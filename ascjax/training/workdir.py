@@ -70,6 +70,7 @@ def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
         if not difference and not _config_differences(folder, config):
             return
         _refuse_if_results(folder, f"other data: {difference}")
+    _refuse_if_results(folder, "no clips.json, so its data cannot be checked")
     for name in _OUTPUTS:  # at most the remains of a run that never reached a checkpoint
         path = folder / name
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -87,7 +88,7 @@ def _refuse_if_results(folder: Path, what: str) -> None:
 
 def _config_differences(folder: Path, config: Config) -> list[str]:
     if not (folder / "config.json").is_file():
-        return []
+        return ["its config.json is missing"]
     old = from_dict(files.read_json(folder / "config.json")).flat()
     return [
         f"{name} was {old[name]!r} and is now {value!r}"

@@ -18,7 +18,7 @@ from ascjax.recipes import recipe
 from ascjax.training import hosts
 from ascjax.training.prepare import labels_of
 from ascjax.training.run import default_workdir, train
-from ascjax.workflows.evaluate import require_no_run
+from ascjax.workflows.results import reserve
 from ascjax.workflows.series import folder_names, numbered
 
 MAX_FOLDS = 200
@@ -38,7 +38,7 @@ def crossval(
     dataset.require_labels()
     column = find_column(dataset.clips, by)
     folder = Path(workdir or default_workdir(config.name, dataset.name, "by", column)).expanduser()
-    require_no_run(folder)
+    reserve(folder, f"a cross-validation by {column}")
     spellings = {value.casefold(): value for value in sorted(set(dataset.clips[column]) - {""})}
     values = sorted(spellings.values(), key=lambda x: x.zfill(12) if x.isdigit() else x)
     if not 2 <= len(values) <= MAX_FOLDS:

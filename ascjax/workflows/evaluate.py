@@ -20,6 +20,7 @@ from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import Scores, save_scores
 from ascjax.inference.classifier import Classifier, load
 from ascjax.progress import say
+from ascjax.workflows.results import reserve
 
 
 class AllSeenError(UserError):
@@ -55,7 +56,7 @@ def score(
         )
     if seen.any():
         say(f"Left out {seen.sum():,} clips that a model trained on; scoring {(~seen).sum():,}.")
-    clips = clips[~seen].reset_index(drop=True)
+    clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), classifier.seen)
 
     def classify(path: str) -> tuple[np.ndarray, np.ndarray]:
         result = classifier.predict(path)
@@ -75,11 +76,6 @@ def score(
     return scores, int(seen.sum())
 
 
-def require_no_run(folder: Path) -> None:
-    if (folder / "run.json").exists():
-        raise UserError(f"{folder} holds a run, whose results would be overwritten. Give another.")
-
-
 def evaluate(
     model: files.PathLike | Sequence[files.PathLike] | Classifier,
     data: files.PathLike,
@@ -91,10 +87,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the metrics. With `output`, also writes them there, with predictions and a report."""
     folder = Path(output).expanduser() if output else None
-    if folder:
-        require_no_run(folder)
     classifier = model if isinstance(model, Classifier) else load(model, without=without)
     dataset = load_dataset(data)
+    if folder:
+        reserve(folder, "an evaluation")
     scores, left_out = score(classifier, dataset, holdout, skip_bad_files)
     metrics = metrics_of(scores) | {"seen_clips_left_out": left_out}
     if folder:

@@ -19,7 +19,8 @@ from ascjax.inference.classifier import load
 from ascjax.recipes import Study, Variant
 from ascjax.training import hosts
 from ascjax.training.run import default_workdir, train
-from ascjax.workflows.evaluate import require_no_run, score
+from ascjax.workflows.evaluate import score
+from ascjax.workflows.results import reserve
 from ascjax.workflows.series import folder_names, numbered
 
 
@@ -40,7 +41,7 @@ def run_study(
     if not (study.variants and seeds) or "seed" in changes:
         raise UserError("A study needs variants and seeds. Choose seeds with --seeds=0,1,2.")
     folder = Path(workdir or default_workdir(study.name, dataset.name, holdout)).expanduser()
-    require_no_run(folder)
+    reserve(folder, f"the study {study.name}")
     configs = [recipes.recipe(v.recipe).override({**changes, **v.changes}) for v in study.variants]
     homes = folder_names(folder, [variant.name for variant in study.variants])
     # Variants with one config, such as a model and its branches, share their runs.
@@ -127,7 +128,7 @@ def study_table(rows: Sequence[dict[str, Any]]) -> Table:
     ]
     header += [f"Published on {first['published_on']}"] * bool(first["published_on"])
     note = (
-        f"Mean ± standard deviation over {first['seeds']} seeds. Gain is in points of segment "
+        f"Mean ± standard deviation over seeds ({first['seeds']}). Gain is in points of segment "
         "accuracy over the first row, with a 95 % interval that resamples test recordings."
     )
     return Table(f"Test results on {first['data']}", header, cells, note)

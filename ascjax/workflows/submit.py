@@ -34,6 +34,8 @@ def submit(
         raise UserError(f"Write --label as DCASE does, like Name_Lab_task1a_1, not {label!r}.")
     dataset = load_dataset(data)
     clips = dataset.clips.query("split == 'test'") if "split" in dataset.clips else dataset.clips
+    if clips.empty:
+        raise UserError(f"{dataset.source} has no test clips. Give the evaluation set.")
     results = _development_results(classifier, development, _LEVELS[task]) if development else None
     paths = dataset.paths(clips)
     answers = dict(

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 import shlex
 import shutil
@@ -39,6 +40,7 @@ def test_help_loads_no_jax():
         ("evaluate --model=x", "needs --data"),
         ("predict --model=nowhere a.wav", "There is no model in nowhere"),
         ("predict --model=x --by=city a.wav", "does not take --by"),
+        ("evaluate --model=a --model=b --data=x", "takes --model once"),
         ("fetch tau2020", "Did you mean"),
     ],
 )
@@ -46,6 +48,17 @@ def test_a_mistake_is_one_message(arguments, message, capsys):
     assert cli(*arguments.split()) == 1
     output = capsys.readouterr()
     assert output.out == "" and output.err.startswith("error: ") and message in output.err
+
+
+def test_a_tilde_is_the_home_folder():
+    assert parse(["fetch", "--output=~/sets"]).flags.output == str(Path.home() / "sets")
+
+
+def test_odd_file_names_and_a_failed_prediction_spoil_no_output(trained, tmp_path):
+    odd = write(tmp_path / "in/a.wav", tone(300)).rename(tmp_path / os.fsdecode(b"in/caf\xe9.wav"))
+    command = "predict", f"--model={trained}", f"--output={tmp_path}/out.csv"
+    assert (cli(*command, odd), cli(*command, tmp_path / "typo.wav")) == (0, 1)
+    assert b"caf\xe9.wav,low," in (tmp_path / "out.csv").read_bytes()
 
 
 def test_the_demo_says_that_it_is_one(tmp_path, monkeypatch, capsys):

@@ -47,6 +47,20 @@ def test_a_header_that_overstates_the_length_is_not_believed(tmp_path):
     assert len(decoded(path)) == pytest.approx(2 * RATE, rel=0.05)
 
 
+def test_a_header_that_understates_the_length_is_not_believed(tmp_path):
+    sound = np.concatenate([tone(440, 1, 32_000, noise=0.2), tone(440, 9, 32_000, noise=0)])
+    data = write(tmp_path / "a.mp3", sound, 32_000).read_bytes()
+    at = data.find(b"Xing")
+    for content, seconds in {
+        data[:at] + b"none" + data[at + 4 :]: 10,
+        data[: at + 8] + (50).to_bytes(4, "big") + data[at + 12 :]: 10,
+        data + data: 20,
+        data + bytes(9000): 10,
+    }.items():
+        (tmp_path / "b.mp3").write_bytes(content)
+        assert len(decoded(tmp_path / "b.mp3")) / RATE == pytest.approx(seconds, abs=0.2)
+
+
 def test_each_kind_of_bad_file_gets_its_reason(tmp_path):
     whole = write(tmp_path / "whole.flac", tone(440, 5)).read_bytes()
     for name, content in {

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,6 +54,25 @@ def test_tut_2017s_headerless_folds(tmp_path):
         ["cafe/restaurant", "train", "2", "a001"],
         ["bus", "test", "1", "b002"],
     ]
+
+
+def test_names_give_locations_despite_a_stray_and_not_by_chance(tmp_path):
+    touch(tmp_path, "x/a/park-lyon-1-2.wav", "x/a/mine.wav", "y/a/park-rec-2024-001.wav")
+    assert columns(tmp_path / "x", "location") == [[""], ["lyon-1"]]
+    assert "location" not in load_dataset(tmp_path / "y").clips
+
+
+def test_a_manifests_own_split_holds_whatever_its_name(tmp_path):
+    rows = "filename,label,split\na.wav,x,test\nb.wav,x,unused\ncaf\u00e9.wav,x,train"
+    (touch(tmp_path, "cafe\u0301.wav") / "split1.csv").write_text(rows, "utf-8")
+    assert columns(tmp_path / "split1.csv", "split") == [["test"], ["train"]]
+    assert Path(load_dataset(tmp_path / "split1.csv").paths()[1]).exists()
+
+
+@pytest.mark.parametrize("large", range(5))
+def test_a_large_recording_stays_in_training(large):
+    groups = np.repeat(np.arange(5), [80 if group == large else 5 for group in range(5)])
+    assert splits.stratified_groups(0 * groups, groups, 0.2).sum() == 20
 
 
 def test_tau_2020(real_data):

@@ -50,6 +50,14 @@ def test_a_finished_run_is_kept_and_another_is_refused(trained, tones, tmp_path)
     assert (trained / "model/model.json").stat().st_mtime_ns == written
 
 
+def test_a_run_with_a_file_missing_is_not_wiped(trained, tones, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "clips.json").unlink()
+    with pytest.raises(UserError, match="no clips.json"):
+        ascjax.train(tiny(), tones, run)
+    assert weights(run) == weights(trained)
+
+
 def test_someone_elses_folder_is_not_overwritten(tones, tmp_path):
     (tmp_path / "config.json").write_text("mine")
     with pytest.raises(UserError, match="not an ascjax run"):

@@ -116,7 +116,13 @@ def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
     assert cli("crossval", *options, "--by=city", "--workdir=cities") == 0
     assert [row["city"] for row in rows_of(tmp_path / "cities/crossval.csv")] == ["lyon", "milan"]
     assert load_scores(tmp_path / "cities").clips["filename"].nunique() == 48
-    assert len(load_model("single").seen) == 24 + 36
+    assert set(load_model("pre").seen) < set(load_model("single").seen)
+    assert cli("crossval", *options, "--by=device", "--workdir=cities") == 1
+    assert "a cross-validation by city" in capsys.readouterr().err
+    assert ascjax.evaluate("single", data)["clips_from_training_locations"] == 0
+    write(data / "audio/low-lyon-100-2-c.wav", tone(300, seed=9))  # a training location
+    (data / "more.csv").write_text("filename,label\naudio/low-lyon-100-2-c.wav,low")
+    assert ascjax.evaluate("single", data / "more.csv")["clips_from_training_locations"] == 1
 
     everyone = "--model=single,cities/lyon,cities/milan"
     assert cli("evaluate", everyone, f"--data={data}") == 1
