@@ -14,7 +14,9 @@ def get_config() -> Config:
         audio=Audio(sample_rate=32_000, segment_seconds=5.0),
         features=Features(n_fft=2048, hop_length=640, floor=1e-10, standardize=False),
         model=Model(architecture="compact", widths=(16, 32, 48, 64), head=()),
-        augment=Augment(crop_seconds=1.9, gain_db=6.0, shift_frames=0.0, spec_masks=1),
+        augment=Augment(
+            crop_seconds=1.9, gain_db=6.0, shift_frames=0.0, mixstyle=0.4, spec_masks=1
+        ),
         train=Train(
             epochs=30,
             min_steps=1000,

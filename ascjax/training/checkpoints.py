@@ -1,5 +1,6 @@
 """Orbax checkpoints. They hold plain arrays, so any number of devices can resume them."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,8 +49,8 @@ class Checkpoints:
         if self._orbax.latest is None:
             return None
         try:
-            saved = self._orbax.load_checkpointables()
-            arrays, progress = saved["arrays"], Progress(**saved["progress"])
+            arrays = self._orbax.load_checkpointables()["arrays"]
+            progress = Progress(**json.loads(arrays["progress"].tobytes()))
             best = _rebuilt(like.variables, arrays["best"]) if "best" in arrays else None
             return _rebuilt(like, arrays["state"]), best, progress
         except (OSError, ValueError, KeyError) as error:
@@ -61,8 +62,11 @@ class Checkpoints:
     def save(self, state: State, best: Variables | None, progress: Progress) -> None:
         """Starts a save of host arrays, which finishes in the background."""
         arrays = {"state": _named(state)} | ({"best": _named(best)} if best else {})
-        parts = {"arrays": arrays, "progress": asdict(progress)}
-        self._orbax.save_checkpointables_async(progress.step, parts)
+        # As one array of JSON, because orbax would store each number of the history on its own.
+        text = np.frombuffer(json.dumps(asdict(progress)).encode(), np.uint8)
+        self._orbax.save_checkpointables_async(
+            progress.step, {"arrays": arrays | {"progress": text}}
+        )
 
     def close(self) -> None:
         self._orbax.close()
