@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -48,11 +49,11 @@ def _block_diagonal(kernel: Array, groups: int) -> Float[Array, "blocks kh kw in
     """Dense kernels that each serve a few neighbouring groups."""
     height, width, per_group, outputs = kernel.shape
     merged = max(n for n in range(1, max(1, _GROUP_BLOCK // per_group) + 1) if groups % n == 0)
-    blocks = groups // merged
-    kernel = kernel.reshape(height, width, 1, per_group, blocks, merged, outputs // groups)
-    diagonal = jnp.eye(merged, dtype=kernel.dtype).reshape(merged, 1, 1, merged, 1)
-    kernels = jnp.moveaxis(kernel * diagonal, 4, 0)
-    return kernels.reshape(blocks, height, width, merged * per_group, outputs // blocks)
+    # Masks, because XLA in JAX 0.10 can crash on the gradient of a product with an identity.
+    owner = np.arange(outputs) // (outputs // groups) % merged
+    rows = [jnp.where(owner == group, kernel, 0) for group in range(merged)]
+    wide = jnp.concatenate(rows, axis=2)
+    return jnp.moveaxis(wide.reshape(height, width, merged * per_group, groups // merged, -1), 3, 0)
 
 
 def _without_stride(parts: Array, kernels: Array, stride: Pair) -> tuple[Array, Array]:
