@@ -129,17 +129,20 @@ def test_a_damaged_or_newer_model_gets_a_message(trained, tmp_path):
         ascjax.load(folder)
 
 
-@pytest.mark.parametrize("name", ["fusion", "resnext", "compact"])
+@pytest.mark.parametrize("name", ["fusion", "resnext", "compact", "texture"])
 def test_models_of_format_1_give_the_answers_they_gave(name):
     expected = json.loads((FIXTURES / "format1/expected.json").read_text())[name]
     result = ascjax.load(FIXTURES / "format1" / name).predict(tone(600), RATE)
     np.testing.assert_allclose(result.probabilities, expected, atol=1e-4)
 
 
-def test_a_checkpoint_of_format_1_resumes_to_its_model(tmp_path):
-    run = shutil.copytree(FIXTURES / "format1/unfinished", tmp_path / "run")
+@pytest.mark.parametrize(
+    ("folder", "name"), [("unfinished", "fusion"), ("unfinished-texture", "texture")]
+)
+def test_a_checkpoint_of_format_1_resumes_to_its_model(folder, name, tmp_path):
+    run = shutil.copytree(FIXTURES / "format1" / folder, tmp_path / "run")
     ascjax.train(run / "config.json", write_classes(tmp_path / "tones"), run)
-    expected = json.loads((FIXTURES / "format1/expected.json").read_text())["fusion"]
+    expected = json.loads((FIXTURES / "format1/expected.json").read_text())[name]
     np.testing.assert_allclose(
         ascjax.load(run).predict(tone(600), RATE).probabilities, expected, atol=0.02
     )
