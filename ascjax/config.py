@@ -123,6 +123,7 @@ class Train:
     teacher_temperature: Positive = 2.0
     save_dtype: Literal["float32", "float16"] = "float32"
     data_location: Literal["auto", "device", "stream"] = "auto"
+    checkpoint_seconds: NonNegative = 60.0
 
 
 @dataclass(slots=True)

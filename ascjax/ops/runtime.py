@@ -50,7 +50,7 @@ def steps_in_flight() -> int:
 
     On a CPU, each queued step holds its memory, and queued collectives can deadlock the pool.
     """
-    return 0 if on_cpu() else 2
+    return 0 if on_cpu() else 8
 
 
 def after_step() -> None:

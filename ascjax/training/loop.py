@@ -26,7 +26,6 @@ from ascjax.training.feed import Feed
 from ascjax.training.optimizers import one_cycle
 from ascjax.training.step import Constants, State
 
-_CHECKPOINT_SECONDS = 600
 _STEPS_BETWEEN_VOTES = 16  # hosts must agree to stop or to save, and a vote makes them wait
 
 
@@ -54,47 +53,57 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
     batches = job.feed.batches(job.order.__getitem__, range(progress.step, total))
     pending: collections.deque[jax.Array] = collections.deque()
     vote_every = _STEPS_BETWEEN_VOTES if jax.process_count() > 1 else 1
-    first_step, last_save = progress.step, time.perf_counter()
+    first_step, per_epoch = progress.step, job.order.steps_per_epoch
+    interval, in_flight = job.config.train.checkpoint_seconds, runtime.steps_in_flight()
+    clock = last_save = time.perf_counter()
+
+    def finite_copy() -> State:
+        copy = on_host(state)
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves(copy)):
+            raise _diverged(progress.step, job)
+        return copy
+
+    def settle(leaving: int) -> None:
+        """Counts the oldest steps. The device works on the later ones meanwhile."""
+        nonlocal best, clock
+        while len(pending) > leaving:
+            loss = float(pending.popleft())
+            progress.step += 1
+            if not math.isfinite(loss):
+                raise _diverged(progress.step, job)
+            progress.epoch_loss_sum += loss
+            advance(size)
+            if not progress.step == first_step + 1 < total:  # the first step also compiles
+                progress.timed_segments += size
+                progress.timed_seconds += time.perf_counter() - clock
+            clock = time.perf_counter()
+            if progress.step % per_epoch == 0 and job.validate:
+                variables = finite_copy().variables
+                best = variables if _end_epoch(job, progress, job.validate(variables)) else best
+                clock = time.perf_counter()  # validation is left out of the speed; saving is not
+            elif progress.step % per_epoch == 0:
+                _end_epoch(job, progress, None)
 
     with (
         _noting_signals() as signals,
         display.bar("Training", total * size, "segments", progress.step * size) as advance,
     ):
-
-        def settle(leaving: int) -> None:
-            while len(pending) > leaving:
-                loss = float(pending.popleft())
-                if not math.isfinite(loss):
-                    raise _diverged(progress.step - len(pending), job)
-                progress.epoch_loss_sum += loss
-                advance(size)
-
-        clock = time.perf_counter()
-        for batch in batches:
+        for step, batch in enumerate(batches, start=first_step + 1):
             state, loss = job.step(state, batch, constants)
+            loss.copy_to_host_async()
             pending.append(loss)
-            progress.step += 1
-            ends_epoch = progress.step % job.order.steps_per_epoch == 0
-            is_due = bool(signals) or time.perf_counter() - last_save > _CHECKPOINT_SECONDS
-            saves = ends_epoch or (progress.step % vote_every == 0 and hosts.any_host(is_due))
-            compiled = progress.step == first_step + 1 < total
-            settle(leaving=0 if saves or compiled else runtime.steps_in_flight())
+            is_due = bool(signals) or time.perf_counter() - last_save >= interval
+            saves = step == total or (step % vote_every == 0 and hosts.any_host(is_due))
+            # Whatever reads the state must wait until the counts have caught up with it.
+            reads_state = saves or (job.validate is not None and step % per_epoch == 0)
+            settle(leaving=0 if reads_state or step == first_step + 1 else in_flight)
             runtime.after_step()
-            if not compiled:
-                progress.timed_segments += size
-                progress.timed_seconds += time.perf_counter() - clock
             if saves:
-                saved = on_host(state)
-                if not all(np.isfinite(x).all() for x in jax.tree.leaves(saved)):
-                    raise _diverged(progress.step, job)
-                if ends_epoch and _end_epoch(job, saved.variables, progress):
-                    best = saved.variables
-            clock = time.perf_counter()  # validation is left out of the speed; saving is not
-            if saves:
+                saved = finite_copy()
                 checkpoints.save(saved, best, progress)
                 last_save = time.perf_counter()
-                if progress.step < total and hosts.any_host(bool(signals)):
-                    display.say(f"Stopped at step {progress.step:,}. The same command resumes.")
+                if step < total and hosts.any_host(bool(signals)):
+                    display.say(f"Stopped at step {step:,}. The same command resumes.")
                     break
         else:
             if not signals or jax.process_count() > 1:
@@ -102,8 +111,8 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
     raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
 
 
-def _end_epoch(job: Job, variables: Variables, progress: Progress) -> bool:
-    """Adds a line to the history. Returns whether these weights are the ones to keep so far."""
+def _end_epoch(job: Job, progress: Progress, scores: dict[str, Any] | None) -> bool:
+    """Adds a line to the history. Returns whether the validation `scores` are the best so far."""
     per_epoch, total = job.order.steps_per_epoch, int(job.constants.total_steps)
     share, _ = one_cycle(progress.step - 1, total, job.config.train.warmup)
     line: dict[str, Any] = {
@@ -115,8 +124,7 @@ def _end_epoch(job: Job, variables: Variables, progress: Progress) -> bool:
     }
     text = f"Epoch {line['epoch']}/{total // per_epoch}: loss {line['train_loss']:.3f}"
     is_best = False
-    if job.validate:
-        scores = job.validate(variables)
+    if scores:
         loss, accuracy = scores["segment"]["log_loss"], scores["clip"]["accuracy"]
         line |= {"validation_log_loss": loss, "validation_accuracy": accuracy}
         text += f", validation loss {loss:.3f} and clip accuracy {accuracy:.1%}"

@@ -1,7 +1,10 @@
 """SGD and Adam on a one-cycle schedule, as PyTorch's OneCycleLR defines it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
@@ -15,13 +18,14 @@ def one_cycle(step: Scalar, total: Scalar, warmup: float) -> tuple[Array, Array]
 
     With no warm-up it is plain cosine annealing.
     """
-    turn = jnp.maximum(warmup * total - 1, 1) if warmup else 0
+    xp: Any = jnp if isinstance(step, jax.Array) else np  # the host must not wait for a device
+    turn = xp.maximum(warmup * total - 1, 1) if warmup else 0
     rising = step < turn
-    progress = jnp.where(
-        rising, step / jnp.maximum(turn, 1), (step - turn) / jnp.maximum(total - 1 - turn, 1)
+    progress = xp.where(
+        rising, step / xp.maximum(turn, 1), (step - turn) / xp.maximum(total - 1 - turn, 1)
     )
-    ease = (1 - jnp.cos(jnp.pi * progress)) / 2
-    height, floor = jnp.where(rising, ease, 1 - ease), jnp.where(rising, 1 / 25, 1 / 250_000)
+    ease = (1 - xp.cos(np.pi * progress)) / 2
+    height, floor = xp.where(rising, ease, 1 - ease), xp.where(rising, 1 / 25, 1 / 250_000)
     return floor + (1 - floor) * height, 0.95 - 0.1 * height
 
 

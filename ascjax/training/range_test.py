@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from ascjax import progress
@@ -43,27 +44,35 @@ def run_range_test(
     chunk = min(settings.chunk_size, settings.sweeps)
     rates = np.geomspace(settings.min_rate, settings.max_rate, settings.steps, dtype=np.float32)
 
+    # The constants go to the devices once. Only the rate and the sweep's number change.
+    fixed = Constants(np.int32(config.seed), rates[0], np.int32(1), responses)
+    chunks = np.arange(-(-settings.sweeps // chunk) * chunk, dtype=np.int32).reshape(-1, chunk)
+    fixed, step_rates, numbers = replicate((fixed, list(rates), list(chunks.flat)), feed.devices)
+
     def take_steps(states: list[State], batches: list[Batch], sweeps: np.ndarray, rate: Any) -> Any:
-        inputs = [Constants(np.int32(config.seed), rate, np.int32(1), responses, n) for n in sweeps]
-        constants = replicate(inputs, feed.devices)
+        constants = [fixed._replace(peak_rate=rate, sweep=numbers[sweep]) for sweep in sweeps]
         if chunk > 1:
             return compiled.steps(states, batches, constants)
         # Training's own program: vmap over weights makes convolutions grouped, and slower.
         state, loss = compiled.step(states[0], batches[0], constants[0])
         return [state], loss
 
-    chunks = np.arange(-(-settings.sweeps // chunk) * chunk, dtype=np.int32).reshape(-1, chunk)
-    losses = np.full((chunks.size, settings.steps), np.nan)
+    losses, lag = np.full((chunks.size, settings.steps), np.nan), runtime.steps_in_flight()
     with progress.bar("Range test", losses.size * size, "segments") as advance:
         for sweeps in chunks:
-            states = [replicate(start, feed.devices) for _ in sweeps]
+            states, results = [replicate(start, feed.devices) for _ in sweeps], []
             orders = [Order(count, size, (config.seed, 1 + int(sweep))) for sweep in sweeps]
             streams = [feed.batches(order.__getitem__, range(len(rates))) for order in orders]
-            for index, batches in enumerate(zip(*streams, strict=True)):
-                if index == 0 or np.isfinite(losses[sweeps, index - 1]).any():
-                    inputs = list(batches), sweeps, rates[index]
-                    states, losses[sweeps, index] = take_steps(states, *inputs)
-                    runtime.after_step()
+            for rate, *batches in zip(step_rates, *streams, strict=True):
+                states, result = take_steps(states, batches, sweeps, rate)
+                results.append(result)
+                # An older loss is the one read, so that the device never waits for the host.
+                has_diverged = len(results) > lag and not np.isfinite(results[-1 - lag]).any()
+                runtime.after_step()
                 advance(chunk * size)
+                if has_diverged:
+                    break
+            advance(chunk * size * (len(rates) - len(results)))
+            losses[sweeps, : len(results)] = np.array(jax.device_get(results)).T
     finite = [row[np.isfinite(row).cumprod() > 0].tolist() for row in losses[: settings.sweeps]]
     return RangeResult(peak_rate(rates, finite), rates.tolist(), finite)

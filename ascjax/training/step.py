@@ -126,6 +126,7 @@ class Programs(NamedTuple):
 def programs(config: Config, classes: int) -> Programs:
     """A config's compiled functions, shared by the runs that differ only in their constants."""
     same = {"seed": 0, "name": "", "train.epochs": 1, "train.learning_rate": 1.0}
+    same |= {"train.checkpoint_seconds": 0.0, "train.data_location": "auto"}
     return _programs(json.dumps(asdict(config.override(same))), classes)
 
 

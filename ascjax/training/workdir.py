@@ -22,7 +22,12 @@ _OUTPUTS = (
     "model predictions.csv scores.npz report.html metrics.json"
 ).split()
 # These change how a run is carried out, and not what it learns.
-_FREE_TO_CHANGE = ("name", "train.data_location", "range_test.chunk_size")
+_FREE_TO_CHANGE = (
+    "name",
+    "train.data_location",
+    "train.checkpoint_seconds",
+    "range_test.chunk_size",
+)
 _CLIP_COLUMNS = ["filename", "label", "split", "fingerprint"]
 
 
@@ -108,7 +113,11 @@ def _data_difference(old_rows: list[list[Any]], new_rows: list[list[Any]]) -> st
 
 
 class History:
-    """Writes `history.jsonl` and TensorBoard scalars as epochs end."""
+    """Adds to `history.jsonl` and TensorBoard's scalars as epochs end.
+
+    An epoch can last milliseconds, so nothing waits for the disk. The checkpoint holds the history
+    too, and both logs are written anew from it, since a killed run may have logged further.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._board, self._written = folder, None, 0
@@ -116,13 +125,14 @@ class History:
     def __call__(self, lines: list[dict[str, Any]]) -> None:
         from tensorboardX import SummaryWriter
 
-        files.write(self._folder / "history.jsonl", "".join(json.dumps(x) + "\n" for x in lines))
-        if self._board is None:  # a killed run may have logged an epoch that it never saved
+        if is_first := self._board is None:
             shutil.rmtree(self._folder / "tensorboard", ignore_errors=True)
         board = self._board = self._board or SummaryWriter(str(self._folder / "tensorboard"))
-        for line in lines[self._written :]:
-            for name in line.keys() - {"epoch", "step"}:
-                board.add_scalar(name, line[name], line["step"])
+        with (self._folder / "history.jsonl").open("w" if is_first else "a") as file:
+            for line in lines[self._written :]:
+                file.write(json.dumps(line) + "\n")
+                for name in line.keys() - {"epoch", "step"}:
+                    board.add_scalar(name, line[name], line["step"])
         board.flush()
         self._written = len(lines)
 

@@ -16,7 +16,11 @@ from safetensors.numpy import load_file
 import ascjax
 from tests.support import SMALL, flags, tiny
 
-CHANGES = SMALL | {"train.epochs": 10, "train.validation_fraction": 0.2}
+CHANGES = SMALL | {
+    "train.epochs": 10,
+    "train.validation_fraction": 0.2,
+    "train.checkpoint_seconds": 0,
+}
 # At a high rate, training amplifies the rounding that differs between device counts.
 GENTLE = CHANGES | {"train.learning_rate": 0.002}
 SEARCH = {"train.learning_rate": None, "range_test.sweeps": 1, "range_test.max_rate": 0.1}
@@ -55,8 +59,9 @@ def weights(workdir):
 
 
 def test_kills_and_signals_resume_to_the_very_same_weights(tones, tmp_path):
-    changes = CHANGES | SEARCH | {"train.epochs": 25}
-    ascjax.train(tiny("spectrogram").override(changes), tones, tmp_path / "whole")
+    changes = CHANGES | SEARCH
+    seldom_saved = tiny("spectrogram").override(changes | {"train.checkpoint_seconds": 600})
+    ascjax.train(seldom_saved, tones, tmp_path / "whole")
     workdir, rng, output = tmp_path / "broken", random.Random(0), ""
     for number, whole, status in [
         (signal.SIGKILL, False, -9),
@@ -74,7 +79,7 @@ def test_kills_and_signals_resume_to_the_very_same_weights(tones, tmp_path):
     assert output.count("The range test picked") == 1 and output.count("Resuming") >= 4
     for name, array in weights(tmp_path / "whole").items():
         np.testing.assert_array_equal(weights(workdir)[name], array)
-    assert len((workdir / "history.jsonl").read_text().splitlines()) == 25
+    assert len((workdir / "history.jsonl").read_text().splitlines()) == 10
 
 
 def test_two_processes_match_one_and_resume_on_one_device(tones, tmp_path):

@@ -77,8 +77,8 @@ def test_divergence_ends_the_run_and_leaves_the_last_checkpoint(
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="finite at step 21"):
         patch.setattr(Feed, "batches", poisoned)
-        ascjax.train(tiny(), tones, tmp_path)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["18"]
+        ascjax.train(tiny(train__checkpoint_seconds=0), tones, tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["20"]
     ascjax.train(tiny(), tones, tmp_path)
     assert weights(tmp_path) == weights(trained)
 
