@@ -64,9 +64,10 @@ def recolour(
     """
     weight_key, order_key = jax.random.split(key)
     spectra = x.mean(2).reshape(len(x), -1)
-    kinship = targets @ shard.gather(targets).T
-    kin = kinship.sum(1, keepdims=True)  # none, for a multi-label example with no label
-    departures = (kin * spectra - kinship @ shard.gather(spectra)) / jnp.maximum(kin, 1)
+    shared_labels = jnp.matmul(targets, shard.gather(targets).T, precision="highest")
+    class_sums = jnp.matmul(shared_labels, shard.gather(spectra), precision="highest")
+    counts = shared_labels.sum(1, keepdims=True)  # A multi-label example may have no label.
+    departures = (counts * spectra - class_sums) / jnp.maximum(counts, 1)
     weights = jax.vmap(lambda k: jax.random.normal(k, (1,), jnp.float32))(
         shard.keys(weight_key, len(x))
     )

@@ -54,7 +54,8 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "batch in"]) -> Float[Array, "batch features"]:
         start = nn.initializers.zeros if self.starts_at_zero else uniform(x.shape[-1])
         kernel = self.param("kernel", start, (x.shape[-1], self.features))
-        return x @ kernel + self.param("bias", start, (self.features,))
+        bias = self.param("bias", start, (self.features,))
+        return jnp.matmul(x, kernel, precision="highest") + bias
 
 
 class Conv(nn.Module):

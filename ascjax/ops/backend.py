@@ -32,6 +32,11 @@ def wide_dtype(dtype: DTypeLike) -> DTypeLike:
     return jnp.float64 if dtype == jnp.float64 else jnp.float32
 
 
+def product_precision(dtype: DTypeLike) -> str | None:
+    """Keeps float32 whole. By default a GPU rounds it to 11 bits in a product, and a TPU to 8."""
+    return None if dtype == jnp.bfloat16 else "highest"
+
+
 def largest_divisor(count: int, most: int) -> int:
     return max((n for n in range(1, most + 1) if count % n == 0), default=1)
 

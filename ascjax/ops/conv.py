@@ -42,7 +42,8 @@ def convolve(
 def plain_convolve(x: Array, kernel: Array, stride: Pair = (1, 1)) -> Array:
     """The definition, and the path that accelerators take."""
     padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
-    conv = functools.partial(_conv, feature_group_count=x.shape[-1] // kernel.shape[2])
+    groups, precision = x.shape[-1] // kernel.shape[2], backend.product_precision(x.dtype)
+    conv = functools.partial(_conv, feature_group_count=groups, precision=precision)
     if x.shape[1] == len(kernel) == 1:
         # With an axis of one, XLA misses cuDNN's weight gradient and transposes both operands.
         layout = ("NWC", "WIO", "NWC")
