@@ -1,6 +1,7 @@
 """Finding and decoding audio files. Training and prediction both read through here."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import os
@@ -126,15 +127,17 @@ def from_array(audio: ArrayLike, sample_rate: int) -> Recording:
     if values.ndim not in (1, 2) or values.size == 0:
         raise BadAudioError(f"has shape {values.shape}; give (samples,) or (samples, channels)")
     if values.dtype in (np.int16, np.int32):
-        scale = -1 / np.iinfo(values.dtype).min
+        scale = np.float32(-1 / np.iinfo(values.dtype).min)
     elif np.issubdtype(values.dtype, np.floating):
-        scale = 1.0
+        scale = None
     else:
         raise BadAudioError(f"has type {values.dtype}; give floats in [-1, 1], int16 or int32")
     values = values.reshape(len(values), -1)
     frames = values.T if len(values) < values.shape[1] else values
     step = max(1, _BLOCK_VALUES // frames.shape[1])
-    blocks = (frames[i : i + step].astype(np.float32) * scale for i in range(0, len(frames), step))
+    blocks = (np.asarray(frames[i : i + step], np.float32) for i in range(0, len(frames), step))
+    if scale:
+        blocks = (block * scale for block in blocks)
     return _recording(sample_rate, frames.shape[1], blocks)
 
 
@@ -149,7 +152,7 @@ class Fingerprint:
 
         def blocks() -> Iterator[Samples]:
             for block in recording.blocks:
-                self._hash.update(block.data)
+                self._hash.update((block + 0).data)  # Adding zero turns -0.0 into 0.0.
                 yield block
 
         return Recording(recording.sample_rate, recording.channels, blocks())
@@ -200,7 +203,8 @@ def _recording(sample_rate: int, channels: int, blocks: Iterator[np.ndarray]) ->
                 raise BadAudioError(f"has samples as large as {peak:.3g}; scale them to [-1, 1]")
             is_empty = False
             # Adding whole columns is ten times faster than a mean along the short axis.
-            yield sum(block.T, np.zeros(len(block), np.float32)) / np.float32(channels)
+            total = functools.reduce(np.add, block.T)
+            yield total / np.float32(channels) if channels > 1 else total
         if is_empty:
             raise BadAudioError("has no samples")
 

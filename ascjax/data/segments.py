@@ -32,31 +32,41 @@ def resampled(recording: Recording, sample_rate: int) -> Iterator[Samples]:
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def cut(recording: Recording, sample_rate: int, length: int, hop: int) -> Iterator[Segments]:
+def cut(
+    recording: Recording, sample_rate: int, length: int, hop: int, group: int | None = None
+) -> Iterator[Segments]:
     """Cuts segments `hop` apart, in memory that does not grow with the recording.
 
-    A recording shorter than one segment is looped to fill it. A remainder gets a last segment
-    that ends where the recording ends, and so overlaps the one before.
+    They come `group` at a time, until the last few. A recording shorter than one segment is looped
+    to fill it. A remainder gets a last segment that ends where the recording ends, and so overlaps
+    the one before.
     """
+    group = group or max(1, _GROUP_SAMPLES // length)
+    # The buffer begins at sample `offset` of the recording, and the next segment at `start`.
     buffer, offset, start = np.zeros(0, np.float32), 0, 0
 
-    def at(starts: np.ndarray) -> Segments:
-        audio = np.lib.stride_tricks.sliding_window_view(buffer, length)[starts - offset]
-        return Segments(audio, np.stack([starts, starts + length], axis=1) / sample_rate)
+    def windows() -> np.ndarray:
+        return np.lib.stride_tricks.sliding_window_view(buffer, length)
 
-    group = max(1, _GROUP_SAMPLES // length)
+    def spans(starts: np.ndarray) -> np.ndarray:
+        return np.stack([starts, starts + length], axis=1) / sample_rate
+
     for block in resampled(recording, sample_rate):
-        offset += max(0, len(buffer) - length)
-        buffer = np.concatenate([buffer[-length:], block])
-        starts = np.arange(start, offset + len(buffer) - length + 1, hop)
-        for first in range(0, len(starts), group):
-            yield at(starts[first : first + group])
-        start += hop * len(starts)
+        used = max(0, min(start - offset, len(buffer) - length))
+        buffer, offset = np.concatenate([buffer[used:], block]), offset + used
+        while start + (group - 1) * hop + length <= offset + len(buffer):
+            audio = windows()[start - offset :: hop][:group]  # This is a view, not a copy.
+            yield Segments(audio, spans(start + hop * np.arange(group)))
+            start += hop * group
     total = offset + len(buffer)
-    if start == 0:
+    if total < length:
         yield Segments(np.resize(buffer, (1, length)), np.array([[0, total / sample_rate]]))
-    elif total - (start - hop + length) > _MIN_REMAINDER * hop:
-        yield at(np.array([total - length]))
+        return
+    starts = np.arange(start, total - length + 1, hop)
+    if (total - length) % hop > _MIN_REMAINDER * hop:
+        starts = np.append(starts, total - length)
+    if len(starts):
+        yield Segments(windows()[starts - offset], spans(starts))
 
 
 def quantize(audio: Any) -> tuple[Any, Any]:

@@ -141,14 +141,16 @@ class Classifier:
                 logits.append(np.array(outputs[0])[:count])
                 embedding = embedding + np.asarray(outputs[1])[:count].sum(axis=0, dtype=float)
 
-        for group in segments.cut(recording, member.config.audio.sample_rate, length, hop):
-            spans.append(group.spans)
-            for first in range(0, len(group.audio), size):
-                batch = group.audio[first : first + size]
-                whole = batch if len(batch) == size else np.resize(batch, (size, length))
-                model = self._model(index, next(self._devices))
-                pending.append((len(batch), staging.call(model, whole)))
-                collect(leaving=_IN_FLIGHT)
+        rate = member.config.audio.sample_rate
+        for batch, batch_spans in segments.cut(recording, rate, length, hop, size):
+            spans.append(batch_spans)
+            if len(batch) < size:
+                batch = np.pad(batch, [(0, size - len(batch)), (0, 0)])
+            outputs = staging.call(self._model(index, next(self._devices)), batch)
+            for output in outputs:
+                output.copy_to_host_async()
+            pending.append((len(batch_spans), outputs))
+            collect(leaving=_IN_FLIGHT)
         collect(leaving=0)
         order = [member.labels.index(label) for label in self.labels]
         scores = probabilities_of(np.concatenate(logits), self.multi_label, member.temperature)

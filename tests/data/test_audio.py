@@ -96,10 +96,13 @@ def test_a_fingerprint_follows_the_samples_and_not_the_file(tmp_path):
     assert first == second != audio.fingerprint_of(str(write(tmp_path / "c.wav", sound[1:])))
 
 
-def cut(total, block, length, hop):
+def cut(total, block, length, hop, group=None):
     ramp = np.arange(total, dtype=np.float32)
     blocks = (ramp[i : i + block] for i in range(0, total, block))
-    groups = segments.cut(audio.Recording(1000, 1, blocks), 1000, length, hop)
+    groups = list(segments.cut(audio.Recording(1000, 1, blocks), 1000, length, hop, group))
+    assert all(len(each.audio) == group for each in groups[:-1])
+    for each in groups:
+        np.testing.assert_allclose(1000 * each.spans[:, 0], each.audio[:, 0])
     return np.concatenate([group.audio for group in groups])
 
 
@@ -115,9 +118,9 @@ def test_a_short_clip_is_looped():
     assert cut(3, 2, 8, 8).tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]]
 
 
-@given(total=st.integers(20, 300), block=st.integers(1, 90), hop=st.integers(1, 20))
-def test_segments_cover_the_clip_however_it_is_read(total, block, hop):
-    result = cut(total, block, 20, hop)
+@given(st.integers(20, 300), st.integers(1, 90), st.integers(1, 20), st.integers(1, 9))
+def test_segments_cover_the_clip_however_it_is_read(total, block, hop, group):
+    result = cut(total, block, 20, hop, group)
     np.testing.assert_array_equal(result, cut(total, total, 20, hop))
     assert (np.diff(result, axis=1) == 1).all()
     assert result[0, 0] == 0 and total - 1 - result[-1, -1] <= 0.1 * hop
