@@ -1,96 +1,117 @@
 """Times ascjax and its peers in turn on this machine, and prints the table of ratios.
 
-    python -m tools.compare [PATTERN...] [--no-compile] [--together] [--output=F.json]
+    python -m tools.compare [PATTERN...] [--no-compile] [--together] [--rounds=3] [--output=F.json]
 
 A pattern such as 'step/fusion/*' picks rows. Each side of each row runs in a process of its own,
-with the same allocator settings and the same timer.
+with the same allocator settings and the same timer. The sides alternate for several rounds, so that
+a slow spell of the machine falls on both.
 """
 
 import argparse
+import contextlib
 import fnmatch
 import importlib
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+
+import jax
 
 from ascjax import files
 from ascjax.evaluation.tables import Table
 from ascjax.ops import memory
 from ascjax.progress import say
+from ascjax.workflows.benchmark import median_seconds
 from tools import limits
-from tools.cases import CASES, Case, write_files
+from tools.cases import CASES, Case, Way, write_files
 
 SIDES = ("ours", "peers")
-Results = list[dict[str, Any]]
+_HEADER = ["Work/recipe/batch", "Ours/s", "Peer/s", "Peer", "Ratio", "Range", "Of the limit"]
+
+_ways: list[Way] = []  # A worker keeps its compiled ways here between rounds.
 
 
-def measure(side: str, case: Case, folder: Path, compiled: bool, ready: Any, turn: Any) -> Results:
-    """Compiles each way, waits until every process is `ready`, and times them in its `turn`."""
+@dataclass
+class Timing:
+    """One way's first call, which includes compilation, and its speed in each round."""
+
+    name: str
+    kind: str
+    first_seconds: float
+    per_second: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.per_second)
+
+
+def _warm_up(side: str, case: Case, folder: Path, compiled: bool) -> list[Timing]:
     memory.keep_freed_memory()
-    import jax
-
-    from ascjax.workflows.benchmark import median_seconds
-
-    warmed, results = [], []
-    try:
-        for way in importlib.import_module(f"tools.{side}").ways(case, folder, compiled):
-            start = time.perf_counter()
-            jax.block_until_ready(None if way.times_itself else way.run())
-            warmed.append((way, time.perf_counter() - start))
-    finally:
-        ready.wait()
-    with turn:
-        for way, first in warmed:
-            seconds = way.run() if way.times_itself else median_seconds(way.run)
-            say(f"{case.name}: {way.name}, {way.kind}: {case.items / seconds:,.1f}/s")
-            speeds = {
-                "per_second": case.items / seconds,
-                "compile_seconds": max(0, first - seconds),
-            }
-            results.append({"name": way.name, "kind": way.kind, **speeds})
-    return results
+    timings = []
+    for way in importlib.import_module(f"tools.{side}").ways(case, folder, compiled):
+        start = time.perf_counter()
+        jax.block_until_ready(None if way.times_itself else way.run())
+        timings.append(Timing(way.name, way.kind, time.perf_counter() - start))
+        _ways.append(way)
+    return timings
 
 
-def measure_all(cases: list[Case], compiled: bool, together: bool) -> dict[str, dict[str, Results]]:
-    context, record = multiprocessing.get_context("spawn"), {case.name: {} for case in cases}
-    jobs = [(side, case) for case in cases for side in SIDES]
-    with tempfile.TemporaryDirectory() as scratch, context.Manager() as manager:
-        for count in {case.files for case in cases}:
-            write_files(Path(scratch, str(count), "audio"), count)
-        for wave in [jobs] if together else [[job] for job in jobs]:
-            shared = compiled, manager.Barrier(len(wave)), manager.Lock()
-            with ProcessPoolExecutor(len(wave), context) as pool:
-                futures = [
-                    pool.submit(measure, side, case, Path(scratch, str(case.files)), *shared)
-                    for side, case in wave
-                ]
-            for (side, case), future in zip(wave, futures, strict=True):
-                if error := future.exception():  # one failure must not cost the other rows
-                    say(f"{case.name}: {side} failed: {error!r}")
-                else:
-                    record[case.name][side] = future.result()
+def _time_round(seconds: float) -> list[float]:
+    return [way.run() if way.times_itself else median_seconds(way.run, seconds) for way in _ways]
+
+
+def _worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def measure(
+    cases: list[Case], scratch: Path, options: argparse.Namespace
+) -> dict[Case, dict[str, list[Timing]]]:
+    """Compiles these rows all at once, and times each when the machine is quiet again."""
+    record = {}
+    with contextlib.ExitStack() as stack:
+        workers = {(case, side): stack.enter_context(_worker()) for case in cases for side in SIDES}
+        warming = {
+            (case, side): worker.submit(
+                _warm_up, side, case, scratch / str(case.files), not options.no_compile
+            )
+            for (case, side), worker in workers.items()
+        }
+        errors = {job: error for job, future in warming.items() if (error := future.exception())}
+        for (case, side), error in errors.items():  # One failure must not cost the other rows.
+            say(f"{case.name}: {side} failed: {error!r}")
+        for case in (case for case in cases if not any((case, side) in errors for side in SIDES)):
+            record[case] = {side: warming[case, side].result() for side in SIDES}
+            for side in SIDES * options.rounds:
+                times = workers[case, side].submit(_time_round, options.seconds).result()
+                for timing, seconds in zip(record[case][side], times, strict=True):
+                    timing.per_second.append(case.items / seconds)
+            for timing in record[case]["ours"] + record[case]["peers"]:
+                say(f"{case.name}: {timing.name}, {timing.kind}: {timing.median:,.1f}/s")
     return record
 
 
-def rows_of(case: Case, ours: Results, peers: Results, least: float) -> list[list[str]]:
+def rows_of(case: Case, ours: list[Timing], peers: list[Timing], least: float) -> list[list[str]]:
     """A row against the fastest peer of each kind."""
     (own,), rows = ours, []
-    for kind in dict.fromkeys(peer["kind"] for peer in peers):
-        peer = max((x for x in peers if x["kind"] == kind), key=lambda x: x["per_second"])
+    for kind in dict.fromkeys(peer.kind for peer in peers):
+        peer = max((x for x in peers if x.kind == kind), key=lambda x: x.median)
+        ratios = [a / b for a, b in zip(own.per_second, peer.per_second, strict=True)]
         rows.append(
             [
                 case.name,
-                f"{own['per_second']:,.2f}",
-                f"{peer['per_second']:,.2f}",
-                f"{peer['name']}, {kind}",
-                f"{own['per_second'] / peer['per_second']:.2f}",
-                f"{own['per_second'] * least:.0%}",
-                f"{own['compile_seconds']:.0f} / {peer['compile_seconds']:.0f}",
+                f"{own.median:,.1f}",
+                f"{peer.median:,.1f}",
+                f"{peer.name}, {kind}",
+                f"{statistics.median(ratios):.2f}",
+                f"{min(ratios):.2f} to {max(ratios):.2f}",
+                f"{own.median * least:.0%}",
             ]
         )
     return rows
@@ -101,33 +122,35 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--together", action="store_true", help="compile all rows at once")
+    parser.add_argument("--rounds", type=int, default=3, help="how often the sides alternate")
+    parser.add_argument("--seconds", type=float, default=1, help="for one way in one round")
     parser.add_argument("--output", type=Path, help="a JSON file for every measurement")
     options = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share a GPU
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share a GPU.
     cases = [c for c in CASES if any(fnmatch.fnmatch(c.name, x) for x in options.patterns)]
     if not cases:
         parser.error(f"no row matches; the rows are {', '.join(case.name for case in CASES)}")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        most = process.submit(limits.ceilings).result()
-    record, rows = measure_all(cases, not options.no_compile, options.together), []
+    record = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in {case.files for case in cases}:
+            write_files(Path(scratch, str(count), "audio"), count)
+        for wave in [cases] if options.together else [[case] for case in cases]:
+            record |= measure(wave, Path(scratch), options)
+    with _worker() as worker:
+        most = worker.submit(limits.ceilings).result()
     if options.output:
-        files.write_json(options.output, {"ceilings": most, "rows": record})
-    whole = [case for case in cases if len(record[case.name]) == len(SIDES)]
-    for case in whole:
+        measured = {
+            case.name: {side: list(map(asdict, timings)) for side, timings in sides.items()}
+            for case, sides in record.items()
+        }
+        files.write_json(options.output, {"ceilings": most, "rows": measured})
+    rows = []
+    for case, sides in record.items():
         least = limits.least_seconds(case, most["flops"], most["bytes"])
-        rows += rows_of(case, **record[case.name], least=least)
-    header = [
-        "Work/recipe/batch",
-        "Ours/s",
-        "Peer/s",
-        "Peer",
-        "Ratio",
-        "Of the limit",
-        "Compile (s)",
-    ]
+        rows += rows_of(case, **sides, least=least)
     note = f"The limit: {most['flops'] / 1e9:,.0f} GFLOP/s and {most['bytes'] / 1e9:,.0f} GB/s."
-    Table(f"ascjax beside its fastest peers, on {most['hardware']}", header, rows, note).print()
-    sys.exit(whole != cases)
+    Table(f"ascjax beside its fastest peers, on {most['hardware']}", _HEADER, rows, note).print()
+    sys.exit(len(record) < len(cases))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""The peers' side of each row. PyTorch's data and spectrograms are on its device beforehand."""
+"""The peers' side of each row.
+
+In training, PyTorch's data and spectrograms are on its device beforehand. In prediction both sides
+start from audio in the host's memory.
+"""
 
 import functools
 import itertools
@@ -51,12 +55,32 @@ def networks(case: Case, config: Config, compiled: bool) -> Ways:
     is_step, precisions = case.work == "step", {OWN_PRECISION}
     if is_step and case.recipe == "fusion":
         precisions.add("bfloat16")
-    for compiles, precision in itertools.product({False, compiled}, sorted(precisions)[::-1]):
+    for compiles, precision in itertools.product(sorted({False, compiled}), sorted(precisions)):
         name = "torch.compile" if compiles else "PyTorch eager"
-        yield Way(name, precision, network(case, config, compiles, precision))
-    if case.recipe != "fusion" and case.work in ("step", "predict"):
+        step = network(case, config, compiles, precision, live=not case.trains)
+        yield Way(name, precision, waited_for(case, step))
+        if DEVICE == "cuda" and case.work in ("step", "resident", "streamed"):
+            yield Way(name, f"{precision}, as a CUDA graph", waited_for(case, captured(step)))
+    if is_step and case.recipe != "fusion":
         name = "nnAudio + eager" if case.recipe == "resnext" else "torch.stft + eager"
-        yield Way(name, "with front end", network(case, config, False, "float32", live=True))
+        step = network(case, config, False, OWN_PRECISION, live=True)
+        yield Way(name, "with front end", waited_for(case, step))
+
+
+def waited_for(case: Case, step: Callable[[], None]) -> Callable[[], Pending]:
+    return lambda: ([step() for _ in range(case.items // case.batch)], Pending())[1]
+
+
+def captured(step: Callable[[], None]) -> Callable[[], None]:
+    """The whole step as one CUDA graph, which takes Python out of PyTorch's time altogether."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
 
 
 def nnaudio_layer(config: Config, kind: str) -> torch.nn.Module:
@@ -80,20 +104,24 @@ def spectrograms(config: Config) -> Callable[[Tensor], list[Tensor]]:
 
 
 def network(
-    case: Case, config: Config, compiles: bool, precision: str, live: bool = False
-) -> Callable[[], Pending]:
+    case: Case, config: Config, compiles: bool, precision: str, live: bool
+) -> Callable[[], None]:
     """With `live`, the spectrograms are made inside the step, as ours are."""
     model = torch_models.build(config, CLASSES).to(DEVICE, **LAST).train(case.trains)
     run = torch.compile(model) if compiles else model
-    audio, front_end = torch.from_numpy(case.audio()).to(DEVICE), spectrograms(config)
-    labels, ready = torch.randint(CLASSES, (case.batch,), device=DEVICE), front_end(audio)
+    on_host, front_end = torch.from_numpy(case.audio()), spectrograms(config)
+    resident = on_host.to(DEVICE)
+    labels, ready = torch.randint(CLASSES, (case.batch,), device=DEVICE), front_end(resident)
+    optimizer: torch.optim.Optimizer
     if config.train.optimizer == "adam":
-        optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+        capturable = DEVICE == "cuda"
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=capturable)
     else:
         optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
     @torch.inference_mode(not case.trains)
     def step() -> None:
+        audio = resident if case.trains else on_host.to(DEVICE)
         images = front_end(audio) if live else ready
         with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bfloat16"):
             logits = run(audio, *images).float()
@@ -106,7 +134,7 @@ def network(
         if case.work == "range":
             loss.item()
 
-    return lambda: ([step() for _ in range(case.items // case.batch)], Pending())[1]
+    return step
 
 
 def front_ends(case: Case, config: Config) -> Ways:

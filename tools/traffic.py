@@ -83,7 +83,9 @@ def kernels_of(program: str) -> list[Kernel]:
         if operation not in _FREE:
             read = sum(_bytes(types[x]) for x in set(re.findall(r"%([\w.-]+)", operands)))
             source = "".join(re.findall(r'op_name="([^"]*)"', rest))
-            layers = "/".join(part for part in source.split("/")[2:] if "(" not in part)
+            layers = "/".join(
+                dict.fromkeys(x for x in source.split("/")[2:] if not {"(", "."} & set(x))
+            )
             side = "backward " * ("transpose(" in source)
             shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", result)
             kernels.append(Kernel(operation, shape, side + layers, read, _bytes(result)))
