@@ -95,6 +95,9 @@ class _Graph:
             case "stack":
                 parts = [add("Unsqueeze", value, [params["axis"]]) for value in values]
                 return add("Concat", *parts, axis=params["axis"])
+            case "unstack":
+                axis = params["axis"]
+                return [add("Gather", x, np.int64(i), axis=axis) for i in range(shape[axis])]
             case "broadcast_in_dim":
                 sizes = dict(zip(params["broadcast_dimensions"], shape, strict=True))
                 aligned = add("Reshape", x, [sizes.get(axis, 1) for axis in range(out.ndim)])
