@@ -13,13 +13,22 @@ from ascjax.errors import UserError, suggestion
 
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1_000, 384_000
 
-Count = Annotated[int, Meta(ge=1)]
-Positive = Annotated[float, Meta(gt=0)]
-NonNegative = Annotated[float, Meta(ge=0)]
+# The upper bounds are far past any use. They turn a slip into a message, and not into a hang.
+Count = Annotated[int, Meta(ge=1, le=65_536)]
+Width = Annotated[int, Meta(ge=1, le=16_384)]
+Positive = Annotated[float, Meta(gt=0, le=1e6)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Rate = Annotated[float, Meta(ge=0.25, le=4)]
 Branch = Literal["waveform", "spectrogram"]
+
+# Settings whose value in today's recipes is not how ascjax behaved before it had them.
+_ONCE_IN_FORCE = {
+    "model.gabor_log": False,
+    "train.cap_outsized": False,
+    "train.skip_silence": False,
+}
 
 
 @dataclass(slots=True)
@@ -42,9 +51,9 @@ class Features:
     n_fft: Annotated[int, Meta(ge=16, le=65_536)] = 2048
     hop_length: Count = 256
     n_bins: Count = 128
-    cqt_fmin: Annotated[float, Meta(ge=1)] = 55.0
+    cqt_fmin: Annotated[float, Meta(ge=1, le=MAX_SAMPLE_RATE)] = 55.0
     cqt_bins_per_octave: Count = 16
-    floor: Annotated[float, Meta(ge=1e-30)] = 1e-12
+    floor: Annotated[float, Meta(ge=1e-30, le=1e6)] = 1e-12
     standardize: bool = True
     min_max: bool = False
     # The texture network's second log-mel, whose frames overlap by half.
@@ -57,16 +66,17 @@ class Model:
     """The network."""
 
     architecture: Literal["fusion", "resnext", "texture", "compact"] = "fusion"
-    widths: Annotated[tuple[Count, ...], Meta(min_length=1)] = (32, 64, 128, 256)
-    head: tuple[Count, ...] = (512, 256)
+    widths: Annotated[tuple[Width, ...], Meta(min_length=1, max_length=32)] = (32, 64, 128, 256)
+    head: tuple[Width, ...] = (512, 256)
     dropout: Fraction = 0.3
     # Fusion only.
     branches: Annotated[tuple[Branch, ...], Meta(min_length=1)] = ("waveform", "spectrogram")
     first_layer: Literal["sinc", "gabor", "plain"] = "sinc"
+    gabor_log: bool = True
     waveform_pool: Annotated[int, Meta(ge=1, le=64)] = 6
     fusion: Literal["sum", "concat", "mfb"] = "sum"
     # ResNeXt only.
-    depths: tuple[Count, ...] = (3, 4, 6, 3)
+    depths: tuple[Annotated[int, Meta(ge=1, le=256)], ...] = (3, 4, 6, 3)
     groups: Count = 32
 
 
@@ -92,7 +102,7 @@ class Augment:
     recolour: NonNegative = 0.0
     mixstyle: Probability = 0.0
     mixstyle_alpha: Positive = 0.3
-    spec_masks: Annotated[int, Meta(ge=0)] = 0
+    spec_masks: Annotated[int, Meta(ge=0, le=1024)] = 0
     spec_mask_bins: Probability = 0.125
     spec_mask_frames: Probability = 0.125
     mixup: Probability = 0.5
@@ -103,9 +113,9 @@ class Augment:
 class Train:
     """The schedule, the optimiser and the targets."""
 
-    epochs: Count = 50
-    min_steps: Annotated[int, Meta(ge=0)] = 0
-    batch_size: Annotated[int, Meta(ge=2)] = 128
+    epochs: Annotated[int, Meta(ge=1, le=10**7)] = 50
+    min_steps: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    batch_size: Annotated[int, Meta(ge=2, le=65_536)] = 128
     optimizer: Literal["sgd", "adam"] = "sgd"
     learning_rate: Positive | None = None
     warmup: Fraction = 0.3
@@ -114,6 +124,8 @@ class Train:
     label_smoothing: Fraction = 0.0
     multi_label: bool = False
     balanced: bool = False
+    cap_outsized: bool = False
+    skip_silence: bool = True
     validation_fraction: Fraction = 0.0
     keep_best: bool = True
     calibrate: bool = False
@@ -131,7 +143,7 @@ class RangeTest:
     """The search for the peak rate that runs when `train.learning_rate` is None."""
 
     sweeps: Count = 7
-    steps: Annotated[int, Meta(ge=2)] = 50
+    steps: Annotated[int, Meta(ge=2, le=65_536)] = 50
     min_rate: Positive = 1e-7
     max_rate: Positive = 1e2
     chunk_size: Count = 1
@@ -158,13 +170,7 @@ class Config:
 
     def flat(self) -> dict[str, Any]:
         """The settings by dotted name."""
-        settings = {}
-        for name, value in asdict(self).items():
-            if isinstance(value, dict):
-                settings.update({f"{name}.{key}": inner for key, inner in value.items()})
-            else:
-                settings[name] = value
-        return settings
+        return _flat(asdict(self))
 
     def override(self, changes: Mapping[str, Any]) -> "Config":
         """A checked copy with `changes`, such as `{"train.epochs": 5}`. Values may be text."""
@@ -186,6 +192,9 @@ class Config:
 
 def from_dict(settings: Mapping[str, Any]) -> Config:
     """Builds and checks a config from nested settings, as `config.json` holds them."""
+    known = Config().flat()
+    for name in _flat(settings).keys() - known.keys():
+        raise UserError(f"The config has no field {name!r}. {suggestion(name, known)}")
     try:
         config = msgspec.convert(settings, Config, strict=False)
     except msgspec.ValidationError as error:
@@ -194,6 +203,26 @@ def from_dict(settings: Mapping[str, Any]) -> Config:
     _check_model(config)
     _check_training(config)
     return config
+
+
+def from_stored(settings: Mapping[str, Any]) -> Config:
+    """The config that a run or a model was made with, whichever release stored it."""
+    return from_dict(settings).override(predated_settings(settings))
+
+
+def predated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a stored config is older than, with the values that were then in force."""
+    return {name: value for name, value in _ONCE_IN_FORCE.items() if name not in _flat(settings)}
+
+
+def _flat(nested: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for name, value in nested.items():
+        if isinstance(value, dict):
+            settings.update({f"{name}.{key}": inner for key, inner in value.items()})
+        else:
+            settings[name] = value
+    return settings
 
 
 def _parse(text: str, default: Any) -> Any:
@@ -255,10 +284,6 @@ def _check_training(config: Config) -> None:
     _require(
         train.learning_rate or train.optimizer == "sgd",
         "The range test is for SGD. With Adam, set train.learning_rate.",
-    )
-    _require(
-        not train.calibrate or train.validation_fraction,
-        "train.calibrate needs validation data. Set train.validation_fraction, or turn it off.",
     )
     ranges = {
         "augment.stretch_range": config.augment.stretch_range,

@@ -2,10 +2,12 @@
 
 import contextlib
 import csv
+import errno
 import json
 import math
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +18,7 @@ PathLike = str | os.PathLike[str]
 
 # File names that are not UTF-8 are written back as the bytes that they were.
 _TEXT = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
+_SPARE_BYTES = 2**20
 
 
 def cache_root(cache_dir: PathLike | None = None) -> Path:
@@ -53,18 +56,31 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def write_rows(file: IO[str], rows: Iterable[Sequence[Any]], delimiter: str = ",") -> None:
-    """Writes CSV rows in which no text can act as a spreadsheet formula."""
-    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-    writer.writerows([_cell(value) for value in row] for row in rows)
+def write_rows(
+    file: IO[str], rows: Iterable[Sequence[Any]], delimiter: str = ",", for_programs: bool = False
+) -> None:
+    """Writes CSV rows in which no text can act as a spreadsheet formula.
+
+    A program needs names such as -0abc.wav as they are. So `for_programs`, text is marked only if
+    it could call a function or reach outside its sheet.
+    """
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, float) and math.isnan(value):
+            return ""
+        if not (isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))):
+            return value
+        is_number = value[1:].replace(".", "", 1).isdigit()
+        is_inert = for_programs and set(value).isdisjoint("=(|!")
+        return value if is_number or is_inert else "'" + value
+
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(map(cell, x) for x in rows)
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, float) and math.isnan(value):
-        return ""
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return value if value[1:].replace(".", "", 1).isdigit() else "'" + value
-    return value
+def require_space(folder: Path, size: float) -> None:
+    """Fails as a write would, for writers whose own failures come from background threads."""
+    if shutil.disk_usage(folder).free < size + _SPARE_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 
 def size_text(size: float) -> str:

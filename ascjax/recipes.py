@@ -49,9 +49,10 @@ def recipe(source: str | os.PathLike[str] | Config) -> Config:
     if (path := Path(source).expanduser()).suffix.lower() == ".json":
         try:
             settings = files.read_json(path)
-            return from_dict({part.name: settings[part.name] for part in fields(Config)})
+            sections = {part.name: settings[part.name] for part in fields(Config)}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is not a run's config.json ({error!r}).") from error
+        return from_dict(settings | sections)
     config, name = _run(source, SHIPPED, Config)
     config.name = name
     return config.checked()

@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from ascjax.ops.program_cache import cache_compilations
 from tests.support import tiny, write_classes
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -16,8 +17,11 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
+    """One cache for every worker and child process, so that each program is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ["ASCJAX_CACHE_DIR"] = str(folder)
+    cache_compilations(folder)
     return folder
 
 

@@ -8,6 +8,7 @@ from ascjax.main import main
 
 RATE = 8000
 PITCHES = {"high": 2400, "low": 300, "mid": 900}
+TESTS = 5  # The default split sets this many of the thirty tones aside.
 
 SMALL = {
     "audio.sample_rate": RATE,

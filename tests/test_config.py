@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,6 +35,9 @@ def test_text_overrides_take_their_fields_types():
         ({"train.epoch": 5}, "Did you mean 'train.epochs'"),
         ({"train.epochs": "many"}, "config.train.epochs"),
         ({"train.learning_rate": "nan"}, "config.train.learning_rate"),
+        ({"train.learning_rate": "inf"}, "config.train.learning_rate"),
+        ({"train.batch_size": 1_000_000}, "config.train.batch_size"),
+        ({"model.widths": "100000,100000"}, "config.model.widths"),
         ({"train.optimizer": "adam"}, "set train.learning_rate"),
         ({"features.kinds": "cqt", "features.n_bins": 150}, "at most 141 bins"),
         ({"audio.segment_seconds": 0.02}, "need 1296 samples"),
@@ -47,7 +53,7 @@ def test_any_text_gives_a_config_or_a_message(name, text):
     try:
         config = Config().override({name: text})
     except UserError as error:
-        assert str(error)
+        assert re.search(r"[a-z]\.[a-z]|config|n_fft|bins|Lower|lower", str(error))
     else:
         assert from_dict(ascjax.config.asdict(config)) == config
 
@@ -57,6 +63,15 @@ def test_a_mistyped_field_in_a_recipe_is_an_error(tmp_path):
     path.write_text("import ascjax\ndef get_config():\n    ascjax.Config().train.epoch = 1")
     with pytest.raises(UserError, match="epoch"):
         ascjax.recipe(path)
+
+
+@pytest.mark.parametrize("section", ["", "train"])
+def test_an_unknown_key_in_a_config_file_is_an_error(section, tmp_path):
+    settings = ascjax.config.asdict(Config())
+    settings.get(section, settings)["epoch"] = 3
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match="no field '.*epoch'"):
+        ascjax.recipe(tmp_path / "config.json")
 
 
 def test_only_a_runs_config_file_is_read_as_one(trained):

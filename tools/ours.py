@@ -63,8 +63,8 @@ def _range_test(case: Case, config: Config, folder: Path) -> Any:
     short = {"range_test.sweeps": SWEEPS, "range_test.steps": SWEEP_STEPS}
     config, rows = config.override(short | {"range_test.max_rate": 0.01}), np.arange(case.batch)
     levels, gains, _, takes_response, _ = jax.tree.map(lambda x: x[0], random_batch(config, 1))
-    store = Store(levels, rows, gains, NOTHING, NOTHING, NOTHING, {})
-    examples = Examples(store, rows, rows[:, None] % CLASSES, CLASSES, takes_response)
+    store = Store(levels, rows, gains, NOTHING, NOTHING, NOTHING, NOTHING, {})
+    examples = Examples(store, rows, rows, rows[:, None] % CLASSES, CLASSES, takes_response)
     feed = Feed(examples, "auto", runtime.devices_for(case.batch))
     start = on_host(programs(config, CLASSES).start(0))
     return functools.partial(run_range_test, config, start, feed, None)

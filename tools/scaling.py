@@ -26,7 +26,8 @@ if sys.argv[3:]:
     memory.keep_freed_memory()  # as training does
 start = time.perf_counter()
 data = layouts.load_dataset(sys.argv[1])
-opened = store.open_store(data.paths(), data.source, Audio(), pathlib.Path(sys.argv[2]))
+clips = list(map(store.Clip, data.paths()))
+opened = store.open_store(clips, data.source, Audio(), pathlib.Path(sys.argv[2]))
 note = f"{time.perf_counter() - start:.2f} s after imports"
 if sys.argv[3:]:
     order, speeds = loader.Order(len(opened.rows), 128, (0,)), []

@@ -10,12 +10,34 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ascjax.augment import mixing, spectrogram, waveform
 from ascjax.config import Config
-from ascjax.frontends.views import Views, views_of
+from ascjax.frontends.views import Views, views_of, views_used
 from ascjax.ops import backend
 from ascjax.ops.parallel import Shard
 
 T = TypeVar("T")
 Change = Callable[[PRNGKeyArray, Array], Array]
+
+
+def names_in_use(config: Config) -> list[str]:
+    """The augmentations that `augmented_views` applies under this config, in the field's words."""
+    settings, views = config.augment, views_used(config)
+    on_waveform, on_spectrogram = "waveform" in views, "spectrogram" in views
+    applies = {
+        "random cropping": config.crop_samples < config.audio.segment_samples,
+        "impulse responses": settings.impulse_response and settings.impulse_response_dir,
+        "time stretching": settings.time_stretch,
+        "pitch shifting": settings.pitch_shift,
+        "additive noise": settings.noise,
+        "time masking": settings.time_mask,
+        "random gain": settings.gain_db,
+        "time shifting": (on_waveform and settings.shift_seconds)
+        or (on_spectrogram and settings.shift_frames),
+        "spectral recolouring": on_spectrogram and settings.recolour,
+        "Freq-MixStyle": on_spectrogram and settings.mixstyle,
+        "SpecAugment": on_spectrogram and settings.spec_masks,
+        "mixup": settings.mixup,
+    }
+    return [name for name, is_used in applies.items() if is_used]
 
 
 def augmented_views(

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ascjax import files
+from ascjax import files, outputs
 from ascjax.cli.flags import Invocation
 from ascjax.data import fetch as downloads
-from ascjax.data import store
 from ascjax.data.audit import audit
+from ascjax.data.cache import clear_cache, describe_cache
 from ascjax.data.layouts import load_dataset
 from ascjax.errors import UserError
 from ascjax.evaluation.tables import Table
@@ -16,6 +16,8 @@ _WARNINGS_SHOWN = 20
 
 
 def check(call: Invocation) -> None:
+    if call.flags.output:
+        outputs.claim_file(call.flags.output, "check")
     report = audit(load_dataset(call.flags.data), call.flags.holdout)
     for column, groups in report["by"].items():
         name = column.replace("_", " ")
@@ -48,10 +50,10 @@ def fetch(call: Invocation) -> None:
 
 def cache(call: Invocation) -> None:
     root = files.cache_root(call.flags.cache_dir)
-    entries = store.describe_cache(root)
+    entries = describe_cache(root)
     total = files.size_text(sum(size for _, size in entries))
     if call.flags.clear:
-        store.clear_cache(root)
+        clear_cache(root)
     note = f"Removed {total}." if call.flags.clear else f"{total} in all; --clear removes it."
     rows = [[title, files.size_text(size)] for title, size in entries]
     Table(f"Cache in {root}", ["Contents", "Size"], rows, note).print()

@@ -60,8 +60,12 @@ COMMANDS = {
     "describe": Command("List a recipe's layers, parameters and MACs.", "config", "output classes"),
     "check": Command("Audit a data set.", "data", "output holdout"),
     "fetch": Command("Download a DCASE data set, or list them.", "", "output", "[NAME]"),
-    "export": Command("Write a portable .onnx or .stablehlo model.", "model output"),
-    "submit": Command("Write a DCASE entry.", "model data label", "task development output"),
+    "export": Command("Write an .onnx or .stablehlo model.", "model output"),
+    "submit": Command(
+        "Write a DCASE entry, in the form of 2020's Task 1a or 2021's Task 1b.",
+        "model data label",
+        "task development output",
+    ),
     "cache": Command("List the cache of decoded audio and compiled programs.", "", "clear"),
 }
 
@@ -76,7 +80,7 @@ def _define() -> flags.FlagValues:
         "holdout": "COLUMN=VALUE: test on these clips, and train on the rest.",
         "by": "The column whose values are held out in turn, such as city, device or fold.",
         "cache_dir": "Where decoded audio and compiled programs go.",
-        "plot": "A PNG file for the timeline of one recording.",
+        "plot": "A PNG, PDF or SVG file for the timeline of one recording.",
         "trace": "A folder for a profiler trace.",
         "label": "The entry's label, such as Name_Lab_task1a_1.",
         "development": "The development set, whose test results go in the entry.",
@@ -99,7 +103,7 @@ def _define() -> flags.FlagValues:
     }.items():
         flags.DEFINE_boolean(name, False, text, values)
     flags.DEFINE_enum("format", None, ["csv", "json", "dcase"], "The output's format.", values)
-    flags.DEFINE_enum("task", "1a", ["1a", "1b"], "Score clips, or segments.", values)
+    flags.DEFINE_enum("task", None, ["1a", "1b"], "The task, which --label also names.", values)
     flags.DEFINE_enum("without", None, ["waveform", "spectrogram"], "Remove a branch.", values)
     flags.DEFINE_float("overlap", 0, "The share by which windows overlap.", 0, 0.95, values)
     flags.DEFINE_float("smooth", 0, "Average the timeline over this many seconds.", 0, None, values)

@@ -6,14 +6,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ascjax import files
+from ascjax import files, outputs
 from ascjax.cli.flags import Invocation
-from ascjax.data.audio import BadAudioError, find_audio, is_audio
-from ascjax.data.workers import each_file, refuse_or_skip
-from ascjax.errors import UserError
+from ascjax.data.audio import find_files, is_audio
+from ascjax.data.clips import Clip
+from ascjax.data.recording import BadAudioError
+from ascjax.data.workers import refuse_or_skip
+from ascjax.errors import UserError, listing
 from ascjax.evaluation import tables
 from ascjax.inference import output
-from ascjax.inference.classifier import Classifier, Prediction, load
+from ascjax.inference.classifier import Classifier, load
+from ascjax.inference.prediction import Prediction
 from ascjax.progress import say
 
 
@@ -26,7 +29,7 @@ def _audio_files(operands: list[str]) -> list[str]:
     for operand in operands:
         if not Path(operand).is_dir():
             paths.append(operand)
-        elif names := find_audio(Path(operand)):
+        elif names := find_files(Path(operand)):
             paths += [str(Path(operand, name)) for name in names]
         else:
             raise UserError(f"{operand} holds no audio files.")
@@ -38,7 +41,10 @@ def _audio_files(operands: list[str]) -> list[str]:
 def predict(call: Invocation) -> None:
     flags, paths, problems = call.flags, _audio_files(call.operands), {}
     form = flags.format or ("json" if (flags.output or "").lower().endswith(".json") else "csv")
+    picture = Path(flags.plot or "").suffix[1:].lower()
     for is_wrong, message in (
+        (flags.plot and picture not in ("png", "pdf", "svg"), "--plot takes a .png, .pdf or .svg"),
+        (flags.plot and flags.plot == flags.output, "--plot and --output name the same file"),
         (form == "dcase" and (flags.timeline or flags.embeddings), "DCASE's format is fixed"),
         (flags.timeline and flags.embeddings, "Embeddings are of whole files; drop --timeline"),
         (flags.smooth and not (flags.timeline or flags.plot), "--smooth needs --timeline"),
@@ -47,12 +53,13 @@ def predict(call: Invocation) -> None:
     ):
         if is_wrong:
             raise UserError(f"{message}. See `ascjax predict --help`.")
-    classifier = _load(call)
+    for path, kind in ((flags.output, "predict"), (flags.plot, "plot")):
+        if path:
+            outputs.claim_file(path, kind)
+    classifier, silent = _load(call), []
 
     def results() -> Iterator[tuple[str, Prediction]]:
-        answers = each_file(
-            "Classifying", lambda x: classifier.predict_file(x, flags.overlap), paths
-        )
+        answers = classifier.predict_clips(list(map(Clip, paths)), flags.overlap)
         for path, result in zip(paths, answers, strict=True):
             if isinstance(result, BadAudioError):
                 problems[path] = result
@@ -65,7 +72,8 @@ def predict(call: Invocation) -> None:
                 from ascjax.evaluation import plots
 
                 figure = plots.timeline(result.timeline, result.labels)
-                files.write(Path(flags.plot), plots.png(figure))
+                files.write(Path(flags.plot), plots.rendered(figure, picture, "ascjax timeline"))
+            silent.extend([path] * (result.reason == "silent"))
             yield path, result
 
     target = files.replacing(Path(flags.output)) if flags.output else None
@@ -77,6 +85,8 @@ def predict(call: Invocation) -> None:
             write(file, output.records(results(), flags.timeline, flags.embeddings))
         if len(problems) == len(paths):  # before an older output is replaced by an empty one
             refuse_or_skip(problems, skip=None)
+    if silent:
+        say(f"Digital silence, which has no class, is all there is in {listing(silent, 5)}.")
     refuse_or_skip(problems, skip=None)
 
 
@@ -96,6 +106,8 @@ def compare(call: Invocation) -> None:
     flags = call.flags
     if len(flags.model) != 2:
         raise UserError("`ascjax compare` takes two models: --model=FIRST,SECOND.")
+    if flags.output:
+        outputs.claim_file(flags.output, "compare")
     first, second = (load(path, cache_dir=flags.cache_dir) for path in flags.model)
     result = compare(first, second, flags.data, flags.holdout, flags.skip_bad_files)
     tables.paired_table(result, *flags.model).print()
@@ -116,4 +128,8 @@ def submit(call: Invocation) -> None:
     flags = call.flags
     folder = Path(flags.output or flags.label)
     submit(_load(call), flags.data, flags.label, flags.task, folder, flags.development)
-    say(f"Wrote the entry to {folder}. Add its name and authors to {flags.label}.meta.yaml.")
+    say(
+        f"Wrote the entry to {folder}, in the form of 2020's Task 1a or 2021's Task 1b; other "
+        f"years ask for other fields. In {flags.label}.meta.yaml, add its name, its authors with "
+        "one marked as corresponding, and the details of any external data."
+    )

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ascjax import files, recipes
+from ascjax import files, outputs, recipes
 from ascjax.cli.flags import Invocation
 from ascjax.config import Config
 from ascjax.errors import UserError
@@ -76,15 +76,18 @@ def crossval(call: Invocation) -> None:
 def study(call: Invocation) -> None:
     flags, options = call.flags, _run_options(call)
 
-    from ascjax.workflows.study import run_study, study_table
+    from ascjax.workflows.study import run_study, study_tables
 
     options |= {"changes": call.overrides, "seeds": _numbers(call, "seeds") or None}
     rows = run_study(flags.config, flags.data, flags.workdir, holdout=flags.holdout, **options)
-    study_table(rows).print()
+    for table in study_tables(rows):
+        table.print()
 
 
 def describe(call: Invocation) -> None:
     config = _config(call)
+    if call.flags.output:
+        outputs.claim_file(call.flags.output, "describe")
 
     from ascjax.workflows import describe
 
@@ -108,6 +111,8 @@ def describe(call: Invocation) -> None:
 
 def benchmark(call: Invocation) -> None:
     flags, config = call.flags, _config(call)
+    if flags.output:
+        outputs.claim_file(flags.output, "benchmark")
 
     from ascjax.ops import memory, runtime
     from ascjax.workflows.benchmark import benchmark

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ascjax.data.audio import find_audio
+from ascjax.data.audio import find_files
 from ascjax.data.dataset import Dataset
 from ascjax.errors import UserError
 from ascjax.progress import say
@@ -21,7 +21,7 @@ def read(folder: Path) -> Dataset | None:
         return None
     classes = {mid: name for _, mid, name in _rows(index, 3)}
     exact, prefixed = {}, {}
-    for path in find_audio(folder):
+    for path in find_files(folder):
         name = path.rpartition("/")[2]
         exact[name[:_ID_LENGTH]] = path
         if name.startswith("Y"):

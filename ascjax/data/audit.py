@@ -5,25 +5,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ascjax.data import audio, splits
-from ascjax.data.dataset import Dataset, label_names, split_labels
-from ascjax.data.workers import each_file
+from ascjax.data import silence, splits
+from ascjax.data.clips import each_clip
+from ascjax.data.dataset import Dataset, audio_clips, clip_names, label_names, split_labels
+from ascjax.data.recording import Fingerprint, Recording
 
-_SILENT_PEAK = 1e-5  # -100 dBFS
 _FULL_SCALE, _CLIPPED_SHARE = 0.999, 0.001
 
 
-def _measure(path: str) -> dict[str, Any]:
-    fingerprint, samples, peak, clipped = audio.Fingerprint(), 0, 0.0, 0
-    recording = fingerprint.watch(audio.from_file(path))
-    for block in map(np.abs, recording.blocks):
-        samples, peak = samples + len(block), max(peak, float(block.max()))
+def _measure(recording: Recording) -> dict[str, Any]:
+    fingerprint, samples, peak, clipped = Fingerprint(), 0, 0.0, 0
+    for block in map(np.abs, fingerprint.watch(recording).blocks):
+        samples, peak = samples + len(block), max(peak, float(block.max(initial=0)))
         clipped += int(np.count_nonzero(block >= _FULL_SCALE))
     return {
         "seconds": samples / recording.sample_rate,
         "sample_rate": str(recording.sample_rate),
         "channels": str(recording.channels),
-        "silent": peak < _SILENT_PEAK,
+        "silent": peak < silence.THRESHOLD,
         "clipped": clipped > _CLIPPED_SHARE * samples,
         "fingerprint": fingerprint.value,
     }
@@ -33,7 +32,8 @@ def audit(dataset: Dataset, holdout: str | None = None) -> dict[str, Any]:
     """`errors` would stop a run or spoil its score; `warnings` are worth a look."""
     label_names(dataset.clips, dataset.multi_label)
     clips = splits.given_split(dataset, holdout) if holdout else dataset.clips
-    results = list(each_file("Checking", _measure, dataset.paths()))
+    results = list(each_clip("Checking", _measure, audio_clips(clips.assign(path=dataset.paths()))))
+    clips = clips.assign(filename=clip_names(clips))
     pairs = zip(clips["filename"], results, strict=True)
     errors = {"unreadable": [f"{name} {x}" for name, x in pairs if isinstance(x, Exception)]}
     report: dict[str, Any] = {"clips": 0, "hours": 0.0, "by": {}, "errors": errors, "warnings": {}}
@@ -42,19 +42,25 @@ def audit(dataset: Dataset, holdout: str | None = None) -> dict[str, Any]:
         return report
     clips = clips[[isinstance(x, dict) for x in results]].reset_index(drop=True).assign(**measured)
     copies = clips[clips["fingerprint"].duplicated(keep=False)].groupby("fingerprint")
-    if "split" in clips:
-        errors["on both sides of the split"] = splits.straddling(clips) + [
-            " = ".join(group["filename"])
-            for _, group in copies
-            if len(set(group["split"]) - {"unused"}) > 1
-        ]
     rates = sorted(clips["sample_rate"].unique(), key=int)
-    report["warnings"] = {
+    warnings = report["warnings"] = {
         "silent": clips["filename"][clips["silent"]].tolist(),
         "clipped": clips["filename"][clips["clipped"]].tolist(),
         "duplicates": [" = ".join(group["filename"]) for _, group in copies],
         "mixed sample rates": [f"{rate} Hz" for rate in rates] if len(rates) > 1 else [],
     }
+    if "split" in clips:
+        shared = splits.straddling(clips) + [
+            " = ".join(group["filename"])
+            for _, group in copies
+            if len(set(group["split"]) - {"unused"}) > 1
+        ]
+        if _is_official(dataset, holdout):  # It is not the user's to mend.
+            warnings["on both sides of the official split"] = shared
+        else:
+            errors["on both sides of the split"] = shared
+        if alike := splits.straddling(clips, ["piece_of"]):
+            warnings["named alike on both sides of the split"] = alike
     labels = clips["label"].map(lambda text: split_labels(text, dataset.multi_label))
     for column in ("label", "split", "device", "city", "fold", "sample_rate", "channels"):
         if column in clips:
@@ -64,3 +70,8 @@ def audit(dataset: Dataset, holdout: str | None = None) -> dict[str, Any]:
                 for value, seconds in rows.groupby(column)["seconds"]
             }
     return report | {"clips": len(clips), "hours": clips["seconds"].sum() / 3600}
+
+
+def _is_official(dataset: Dataset, holdout: str | None) -> bool:
+    is_published = dataset.test_fold is not None or (dataset.root / "evaluation_setup").is_dir()
+    return is_published and (not holdout or holdout.lower().startswith("fold="))

@@ -1,4 +1,4 @@
-"""A data set: a table of clips, with what their file names say about them."""
+"""A data set: a table of clips and their labels."""
 
 import re
 import unicodedata
@@ -10,21 +10,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+from ascjax.data.clips import Clip
+from ascjax.data.times import SPAN
 from ascjax.errors import UserError, listing
-
-_CITIES = (
-    "amsterdam|barcelona|helsinki|lisbon|london|lyon|madrid|milan|paris|prague|stockholm|vienna"
-)
-# File names that carry metadata. A pattern counts only if it is common in the set.
-_COMMON = 0.1
-_NAME_PATTERNS = (
-    # TAU: scene-city-location-segment[-second]-device, or with a known city and no device.
-    r"[a-z_]+-(?P<location>(?P<city>[a-z_]+)-\d+)-\d+(?:-\d)?-(?P<device>[a-z]\d*)",
-    rf"[a-z_]+-(?P<location>(?P<city>{_CITIES})-\d+)-\d+(?:-\d)?",
-    r"(?P<recording>[ab]\d{3})_\d+_\d+",  # TUT 2016 and 2017
-    r"(?P<fold>[1-5])-(?P<recording>\d+)-[a-z](?:-\d+)?",  # ESC
-    r"(?P<recording>\d+)-\d-\d+-\d+",  # UrbanSound8K
-)
 
 
 @dataclass(frozen=True)
@@ -45,8 +33,8 @@ class Dataset:
     def name(self) -> str:
         return self.source.stem if self.source.is_file() else self.source.name
 
-    def paths(self, clips: pd.DataFrame | None = None) -> list[str]:
-        names = (self.clips if clips is None else clips)["filename"]
+    def paths(self) -> list[str]:
+        names = self.clips["filename"]
         return [_on_disk(name if _is_absolute(name) else f"{self.root}/{name}") for name in names]
 
     def require_labels(self) -> None:
@@ -70,16 +58,29 @@ def _on_disk(path: str) -> str:
     return next((spelling for spelling in spellings if Path(spelling).exists()), path)
 
 
-def with_name_metadata(clips: pd.DataFrame) -> pd.DataFrame:
-    """Adds the city, location, device, recording or fold, where names give them and lists don't."""
-    sample = clips["filename"].iloc[:: 1 + len(clips) // 1000]
-    for pattern in _NAME_PATTERNS:
-        fits = re.compile(rf"^(?:.*/)?{pattern}\.\w+$", re.IGNORECASE)
-        if np.mean([bool(fits.match(name)) for name in sample]) >= _COMMON:
-            found = clips["filename"].str.extract(fits).fillna("").map(str.lower)
-            listed = clips.reindex(columns=found.columns, fill_value="")
-            clips = clips.assign(**listed.where(listed != "", found))
-    return clips
+def audio_clips(clips: pd.DataFrame) -> list[Clip]:
+    """What to read for each row of a table that has a `path` column."""
+    return _clips(clips, "path")
+
+
+def clip_names(clips: pd.DataFrame) -> list[str]:
+    """What tells each clip from the others: its file's name, and its span if it has one."""
+    return list(map(str, _clips(clips, "filename")))
+
+
+def _clips(clips: pd.DataFrame, column: str) -> list[Clip]:
+    if SPAN[0] not in clips:
+        return list(map(Clip, clips[column]))
+    rows = clips[[column, *SPAN]].itertuples(index=False)
+    return [
+        Clip(name, float(start), float(end)) if end else Clip(name) for name, start, end in rows
+    ]
+
+
+def identity_columns(clips: pd.DataFrame) -> pd.DataFrame:
+    """The columns that name each clip in a file of results, as a manifest would."""
+    columns = clips[["filename", *(name for name in SPAN if name in clips)]]
+    return columns.rename(columns=dict(zip(SPAN, ("start", "end"), strict=True)))
 
 
 def split_labels(text: str, multi_label: bool) -> list[str]:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import filelock
 import numpy as np
 import soundfile
 from numpy.random import Generator
+
+from ascjax.data import cache
 
 _RATE, _SECONDS, _CLIPS_PER_SCENE = 48_000, 3, 25
 _TIME = np.arange(_RATE * _SECONDS) / _RATE
@@ -15,7 +16,7 @@ _TIME = np.arange(_RATE * _SECONDS) / _RATE
 def demo_scenes(cache_root: Path) -> Path:
     """Writes a folder per scene, unless it is there already, and returns their parent."""
     folder = cache_root / "demo-scenes" / "scenes"
-    with filelock.FileLock(cache_root / "demo-scenes.lock"):
+    with cache.writing(folder.parent, cache_root):
         if not folder.is_dir():
             partial = folder.with_name("partial")
             for number, (name, scene) in enumerate(_SCENES.items()):

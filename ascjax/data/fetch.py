@@ -3,16 +3,17 @@
 import csv
 import shutil
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-import pooch
-
-from ascjax import files, progress
+from ascjax import files, outputs, progress
+from ascjax.data.download import download
 from ascjax.errors import UserError, suggestion
 
 ZENODO = "https://zenodo.org"
+
+_CONTENTS = ("audio", "evaluation_setup", "meta.csv", "README.md", "README.html", "LICENSE")
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,12 @@ def archives_of(name: str) -> list[Archive]:
 
 
 def fetch(archives: Sequence[Archive], folder: Path, server: str = ZENODO) -> None:
-    """Fills `folder`. After an interruption, it goes on from the last finished archive."""
+    """Fills `folder`. After an interruption, it goes on from the last byte that arrived."""
     store = folder / ".archives"
+    if not store.is_dir():
+        outputs.require_absent(folder, _CONTENTS)
+    elif any(store.glob("*audio-visual*.done")):
+        _restore_folders(folder)
     left = [archive for archive in archives if not (store / f"{archive.name}.done").exists()]
     size = sum(archive.size for archive in left)
     progress.say(
@@ -58,49 +63,32 @@ def fetch(archives: Sequence[Archive], folder: Path, server: str = ZENODO) -> No
         )
     with progress.bar("Downloading", size / 1e6, "MB") as advance:
         for archive in left:
-            path = _download(archive, store, server, _Meter(advance))
+            path, url = (
+                store / archive.name,
+                f"{server}/records/{archive.record}/files/{archive.name}",
+            )
+            download(url, path, archive.size, archive.md5, lambda size: advance(size / 1e6))
             _unpack(path, folder)
             (store / f"{archive.name}.done").touch()
             path.unlink()
 
 
-class _Meter:
-    """The progress bar interface that pooch calls."""
-
-    def __init__(self, advance: Callable[[float], None]) -> None:
-        self._advance, self._is_done, self.total = advance, False, 0
-
-    def update(self, size: int) -> None:
-        if not self._is_done:
-            self._advance(size / 1e6)
-
-    def reset(self) -> None:
-        self._is_done = True  # pooch then reports the whole size again
-
-    def close(self) -> None:
-        pass
-
-
-def _download(archive: Archive, store: Path, server: str, meter: _Meter) -> Path:
-    url = f"{server}/records/{archive.record}/files/{archive.name}"
-    downloader = pooch.HTTPDownloader(progressbar=meter, chunk_size=2**20, timeout=60)
-    pooch.get_logger().setLevel("WARNING")
-    try:
-        return Path(
-            pooch.retrieve(url, f"md5:{archive.md5}", archive.name, store, None, downloader)
-        )
-    except (OSError, ValueError) as error:  # a ValueError is a wrong checksum
-        raise UserError(
-            f"Could not download {archive.name}: {error}\n"
-            "Run the same command again; finished archives are kept."
-        ) from error
-
-
 def _unpack(path: Path, folder: Path) -> None:
     with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            # Each archive wraps its files in a folder named after the data set.
-            parts = PurePosixPath(member.filename).parts
-            if not member.is_dir():
-                member.filename = "/".join(parts[1:] or parts)
-                archive.extract(member, folder)
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        # Most archives wrap their files in a folder named after the data set, but some do not.
+        tops = {member.filename.partition("/")[0] for member in members}
+        is_nested = all("/" in member.filename for member in members)
+        is_wrapped = is_nested and len(tops) == 1 and tops.isdisjoint(_CONTENTS)
+        for member in members:
+            member.filename = member.filename.partition("/")[2] if is_wrapped else member.filename
+            archive.extract(member, folder)
+
+
+def _restore_folders(folder: Path) -> None:
+    """Mends a download by ascjax 0.1.0, which took the first folder off unwrapped archives too."""
+    for pattern, name in (("*.wav", "audio"), ("fold*_*.csv", "evaluation_setup")):
+        for path in list(folder.glob(pattern)):
+            (folder / name).mkdir(exist_ok=True)
+            if not (folder / name / path.name).exists():
+                path.rename(folder / name / path.name)

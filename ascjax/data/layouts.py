@@ -1,15 +1,19 @@
 """Recognises a data set from its folder or manifest."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
 
-from ascjax.data import audioset
-from ascjax.data.audio import find_audio, is_audio
-from ascjax.data.dataset import Dataset, with_name_metadata
-from ascjax.data.manifest import read_manifest, require, tidy_label
+from ascjax.data import audioset, label_tracks
+from ascjax.data.audio import find_files, is_audio
+from ascjax.data.csv_text import require
+from ascjax.data.dataset import Dataset
+from ascjax.data.file_names import with_name_metadata, with_pieces
+from ascjax.data.manifest import read_manifest, tidy_label
+from ascjax.data.times import SPAN
 from ascjax.errors import UserError, listing
 from ascjax.files import PathLike
 
@@ -32,17 +36,26 @@ def load_dataset(data: PathLike) -> Dataset:
     if source.is_file() and is_audio(source.name):
         raise UserError(f"{source} is one audio file. Give a folder or a manifest as the data.")
     readers: list[Callable[[Path], Dataset | None]] = (
-        [_dcase_subset, _published_list, _manifest]
+        [_dcase_subset, _published_list, label_tracks.read, _manifest]
         if source.is_file()
-        else [_dcase, _published_folds, audioset.read, _listed_folder, _class_folders]
+        else [
+            _dcase,
+            _published_folds,
+            audioset.read,
+            _listed_folder,
+            label_tracks.read,
+            _class_folders,
+        ]
     )
     found = next(dataset for read in readers if (dataset := read(source)))
-    clips = found.clips.sort_values("filename", ignore_index=True)
-    if "label" not in clips:
-        clips["label"] = ""
-    return Dataset(
-        source, found.root, with_name_metadata(clips), found.multi_label, found.test_fold
-    )
+    clips = found.clips if "label" in found.clips else found.clips.assign(label="")
+    if has_spans := SPAN[0] in clips:
+        clips = clips.sort_values(SPAN, key=lambda times: times.replace("", "0").astype(float))
+    clips = with_name_metadata(clips.sort_values("filename", ignore_index=True, kind="stable"))
+    if has_spans:  # The spans of a file are one recording, unless the list says otherwise.
+        listed = clips.reindex(columns=["recording"], fill_value="")["recording"]
+        clips["recording"] = listed.where(listed != "", clips["filename"])
+    return dataclasses.replace(found, source=source, clips=with_pieces(clips))
 
 
 def _manifest(path: Path) -> Dataset:
@@ -124,7 +137,7 @@ def _published_list(path: Path) -> Dataset | None:
 
 def _class_folders(folder: Path) -> Dataset:
     """`class/...`, `split/class/...`, or unlabelled files that are in no class folder."""
-    names = find_audio(folder)
+    names = find_files(folder)
     if not names:
         raise UserError(f"{folder} holds no audio files, and no list of them such as meta.csv.")
     clips = pd.DataFrame({"filename": names}, dtype=object)

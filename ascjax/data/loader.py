@@ -12,6 +12,8 @@ from ascjax.data.workers import THREADS
 
 T = TypeVar("T")
 
+_MOST_TIMES_USUAL = 5
+
 
 class Order:
     """Maps a step to its global batch. It keeps no position, so a run resumes from any step.
@@ -26,8 +28,9 @@ class Order:
         batch_size: int,
         seed: Sequence[int],
         weights: Float[np.ndarray, " count"] | None = None,
+        epoch_size: int | None = None,
     ) -> None:
-        self.steps_per_epoch = max(1, count // batch_size)
+        self.steps_per_epoch = max(1, (epoch_size or count) // batch_size)
 
         @functools.lru_cache(maxsize=4)
         def epoch_order(epoch: int) -> np.ndarray:
@@ -47,6 +50,19 @@ def balancing_weights(labels: Int[np.ndarray, "count most"]) -> Float[np.ndarray
     """Weights under which every class is drawn about equally often."""
     counts = np.bincount(labels[labels >= 0])
     return np.where(labels >= 0, 1 / counts[labels], 0).sum(axis=1)
+
+
+def capped_weights(
+    labels: Int[np.ndarray, "count most"], owners: Int[np.ndarray, " count"]
+) -> Float[np.ndarray, " count"]:
+    """Weights of 1, except in a clip or a class that is many times the size of the usual one."""
+    weights = np.ones(len(owners))
+    for members, usual in ((owners, 0.75), (labels[:, 0], 0.5)):
+        members = np.unique(members, return_inverse=True)[1]
+        sizes = np.bincount(members, weights)
+        most = _MOST_TIMES_USUAL * np.quantile(sizes, usual, method="lower")
+        weights *= np.minimum(1, most / sizes)[members]
+    return weights
 
 
 def prefetched(fetch: Callable[[int], T], steps: range) -> Iterator[T]:

@@ -1,53 +1,45 @@
-"""Reads lists of clips as people and spreadsheets save them. Every value stays text."""
+"""Turns the rows of a manifest into clips: one spelling for each value, and no clip twice."""
 
-import csv
-import itertools
-import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from ascjax.data.audio import is_audio
-from ascjax.errors import UserError, listing
+from ascjax.data.csv_text import read_table, require
+from ascjax.data.times import SPAN, with_spans
+from ascjax.errors import UserError
 
-MAX_ROWS = 5_000_000
-MAX_BYTES = 1_000_000_000
-_HEADER_LINES = 100
-_DELIMITERS = ("\t", ";", ",", "|")
-
-# Our name for a column, then the names that others use for it, the most specific first.
-_ALIASES = {
-    "filename": "file_name filename_audio slice_file_name fname file_path filepath file path",
-    "label": "scene_label labels category class scene",
-    "recording": "src_file fsid",
-    "location": "identifier",
-    "device": "source_label",
-}
+_CASELESS = ("location", "recording", "device", "city")
 
 
 def read_manifest(path: Path, unnamed: Sequence[str] = ("filename", "label")) -> pd.DataFrame:
-    """A manifest's rows, indexed by line number. `unnamed` names columns that have no header."""
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of 1 GB for a manifest. Split it.")
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            head = list(itertools.islice(file, _HEADER_LINES))
-            skip, delimiter, header = _find_header(path, head, unnamed)
-            lines = itertools.chain(head[skip:], file)
-            table = _read_rows(path, lines, skip, delimiter, header)
-    except UnicodeDecodeError:
-        raise UserError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
+    """A manifest's clips, indexed by line number. `unnamed` names columns that have no header."""
+    table = read_table(path, unnamed)
     if table.empty:
         raise UserError(f"{path} lists no clips.")
+    # UrbanSound8K's times say where each file was cut from, and not what to take from it.
+    is_cut_already = "salience" in table and "classid" in table
+    return as_clips(path, table, has_spans=not is_cut_already)
+
+
+def as_clips(path: Path, table: pd.DataFrame, has_spans: bool = True) -> pd.DataFrame:
     require(path, table, table["filename"] != "", "has no file name")
     table["filename"] = table["filename"].str.replace("\\", "/").str.removeprefix("./")
     if "label" in table:
         table["label"] = table["label"].map({x: tidy_label(x) for x in table["label"].unique()})
-    table = table.drop_duplicates()
-    repeated = table["filename"].duplicated(keep=False)
-    require(path, table, ~repeated, "lists a file that another line lists with other values")
+    table = with_spans(path, table) if has_spans else table
+    identity = ["filename", *table.columns.intersection(SPAN)]
+    for name in table.columns.difference(identity):
+        table[name] = _one_spelling(table[name], name in _CASELESS)
+    # Raven repeats each selection for every view and channel, with other measurements.
+    is_raven = "selection" in table and len(identity) > 1
+    table = table.drop_duplicates(
+        table.columns.intersection([*identity, "label"]) if is_raven else None
+    )
+    what = "a span" if len(identity) > 1 else "a file"
+    problem = f"lists {what} that another line lists with other values"
+    require(path, table, ~table.duplicated(identity, keep=False), problem)
     return table
 
 
@@ -56,91 +48,12 @@ def tidy_label(label: str) -> str:
     return unicodedata.normalize("NFC", label.strip().replace("\xa0", " "))
 
 
-def column_name(text: str) -> str:
-    return re.sub(r"[\s_-]+", "_", text.strip().strip("#").strip().lower())
-
-
-def require(path: Path, table: pd.DataFrame, good: pd.Series, problem: str) -> None:
-    """Refuses a manifest, naming the lines where `good` is false."""
-    if not good.all():
-        bad = table[~good]
-        others = f" So do lines {listing(bad.index[1:], 10)}." if len(bad) > 1 else ""
-        name = bad["filename"].iloc[0]
-        raise UserError(f"{path}, line {bad.index[0]} ({name!r}), {problem}.{others}")
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _canonical(cells: Sequence[str]) -> list[str]:
-    names = [column_name(cell) for cell in cells]
-    for ours, others in _ALIASES.items():
-        if found := next((name for name in (ours, *others.split()) if name in names), None):
-            names = [ours if name == found else name for name in names]
-    return names
-
-
-def _find_header(path: Path, head: list[str], unnamed: Sequence[str]) -> tuple[int, str, list[str]]:
-    """How many lines precede the rows, the delimiter, and the columns' names."""
-    lone = None
-    for number, line in enumerate(head):
-        splits = [(delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
-        for delimiter, cells in sorted(splits, key=lambda split: -len(split[1])):
-            names = _canonical(cells)
-            if "filename" in names and any(name not in ("filename", "") for name in names):
-                return number + 1, delimiter, names
-            if "filename" in names:  # the header of a bare list, or else a title
-                lone = number + 1, delimiter, names
-                break
-            if cells and is_audio(cells[0].strip()):
-                if lone is None and len(cells) > len(unnamed):
-                    raise UserError(f"{path} has no header. Add one, such as: filename,label,...")
-                return lone or (number, delimiter, list(unnamed[: len(cells)]))
-    if lone:
-        return lone
-    raise UserError(
-        f"{path} has no header with a 'filename' column in its first {_HEADER_LINES} lines. "
-        "A manifest is CSV text that starts with: filename,label"
-    )
-
-
-def _read_rows(
-    path: Path, lines: Iterator[str], skip: int, delimiter: str, header: list[str]
-) -> pd.DataFrame:
-    if repeated := {name for name in header if name and header.count(name) > 1}:
-        raise UserError(f"{path} has more than one column named {listing(repeated)}.")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    columns: list[list[str]] = [[] for _ in header]
-    numbers: list[int] = []
-    shared: dict[str, str] = {}  # one copy of each repeated value
-    where, number = header.index("filename"), skip
-    try:
-        for raw in reader:
-            row, previous, number = [cell.strip() for cell in raw], number, skip + reader.line_num
-            if not any(row):
-                continue
-            if any(row[len(header) :]):
-                raise UserError(
-                    f"{path}, line {number}, has more values than the header has columns. "
-                    f"Put quotes around a value that contains {delimiter!r}."
-                )
-            row += [""] * (len(header) - len(row))
-            if not is_audio(row[where]) and (row[0][:1] == "#" or _canonical(row) == header):
-                continue  # a comment, or the header again
-            if number > previous + 1 and any(is_audio(w) for w in re.split(r"[\s,;|]", _tail(row))):
-                raise UserError(f"{path}, line {previous + 1}, opens a quote that never closes.")
-            for index, (column, cell) in enumerate(zip(columns, row, strict=False)):
-                column.append(cell if index == where else shared.setdefault(cell, cell))
-            numbers.append(number)
-            if len(numbers) > MAX_ROWS:
-                raise UserError(f"{path} is over the limit of {MAX_ROWS:,} rows. Split it.")
-    except csv.Error as error:
-        raise UserError(f"{path}, line {number + 1}: {error}. Look for a stray quote.") from None
-    named = {name: column for name, column in zip(header, columns, strict=True) if name}
-    return pd.DataFrame(named, index=numbers, dtype=object)
-
-
-def _tail(row: list[str]) -> str:
-    """What follows the line breaks inside a row's cells: other rows, if a quote swallowed them."""
-    return " ".join(" ".join(cell.splitlines()[1:]) for cell in row)
+def _one_spelling(values: pd.Series, is_caseless: bool) -> pd.Series:
+    """Joins `1.0` with `1`, as a spreadsheet may save either. A value with no twin is kept."""
+    spellings: dict[str, list[str]] = {}
+    for text in values.unique():
+        whole, mark, zeros = text.replace(",", ".").partition(".")
+        key = whole if mark and whole.isdigit() and not zeros.strip("0") else text
+        spellings.setdefault(key.casefold() if is_caseless else key, []).append(text)
+    twins = {x: min(texts) for texts in spellings.values() if len(texts) > 1 for x in texts}
+    return values.map(lambda text: twins.get(text, text)) if twins else values

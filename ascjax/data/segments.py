@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import soxr
 from jaxtyping import Float, Float32, Int
 
-from ascjax.data.audio import Recording, Samples
+from ascjax.data.recording import Recording, resampled
 
 # What is left after the last whole segment gets a segment of its own if it passes this share.
 _MIN_REMAINDER = 0.1
@@ -20,16 +19,6 @@ class Segments(NamedTuple):
 
     audio: Float32[np.ndarray, "count samples"]
     spans: Float[np.ndarray, "count 2"]
-
-
-def resampled(recording: Recording, sample_rate: int) -> Iterator[Samples]:
-    if recording.sample_rate == sample_rate:
-        yield from recording.blocks
-        return
-    stream = soxr.ResampleStream(recording.sample_rate, sample_rate, 1)
-    for block in recording.blocks:
-        yield stream.resample_chunk(block)
-    yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def cut(

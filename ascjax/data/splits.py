@@ -2,27 +2,28 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from ascjax.data.csv_text import column_name
 from ascjax.data.dataset import Dataset
-from ascjax.data.manifest import column_name
 from ascjax.errors import UserError, suggestion
 from ascjax.progress import say
 
 TEST_FRACTION = 0.2
-# Not the run's seed: every seed and recipe is scored on the same clips.
-_SPLIT_SEED = 0
+# Clips that share a value in one of these columns belong together. The widest comes first.
+PLACES = ("location", "recording", "piece_of")
 
 
 def group_ids(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
     """One number for all the clips that a location, a recording or equal audio links."""
     members, leaders = [np.arange(len(clips))], [np.arange(len(clips))]
-    for column in ("location", "recording", "fingerprint"):
+    for column in (*PLACES, "fingerprint"):
         if column in clips:
             known = np.flatnonzero(clips[column] != "")
             codes = pd.factorize(clips[column].iloc[known])[0]
@@ -61,7 +62,10 @@ def given_split(dataset: Dataset, holdout: str | None) -> pd.DataFrame:
 def complete_split(
     clips: pd.DataFrame, validation_fraction: float, test_fold: str | None = None
 ) -> pd.DataFrame:
-    """Takes from the training clips the test and validation splits that are still missing."""
+    """Takes from the training clips the test and validation splits that are still missing.
+
+    Clips that a `seen` column marks, because a donor or a teacher knows them, are not tested on.
+    """
     clips = clips[clips["split"] != "unused"].copy()
     if not (clips["split"] == "train").any():
         raise UserError("No clip is left for training. Check the split column and --holdout.")
@@ -79,8 +83,18 @@ def complete_split(
 def _move(clips: pd.DataFrame, split: str, fraction: float) -> None:
     train = clips[clips["split"] == "train"]
     firsts = train["label"].map(lambda text: re.split("[|;]", text)[0].strip())
-    labels = pd.factorize(firsts, sort=True)[0]
-    chosen = stratified_groups(labels, group_ids(train), fraction)
+    groups = group_ids(train)
+    # A group's lot comes from its name, and not from the run's seed or from the other clips. So
+    # every seed and recipe is scored on the same clips, and new clips leave the old ones in place.
+    names = pd.Series(_place_names(train).fillna(train["filename"]).to_numpy()).groupby(groups)
+    lots = _hashes(f"{split} {min(each)}" for each in names.agg(list)).view(np.uint64) / 2**64
+    seen = train["seen"].to_numpy() if split == "test" and "seen" in train else None
+    chosen = drawn_groups(pd.factorize(firsts)[0], groups, lots, fraction, seen)
+    if seen is not None and seen.any() and not chosen.any():
+        raise UserError(
+            "No test clip is left to score: the model would know every recording through "
+            "init_from or a teacher. Add other recordings."
+        )
     if not chosen.any():
         raise UserError(
             f"There are too few recordings to set any aside for {split}: a class needs one to "
@@ -89,49 +103,72 @@ def _move(clips: pd.DataFrame, split: str, fraction: float) -> None:
     clips.loc[train.index[chosen], "split"] = split
 
 
-def stratified_groups(
-    labels: Int[np.ndarray, " clips"], groups: Int[np.ndarray, " clips"], fraction: float
+def drawn_groups(
+    labels: Int[np.ndarray, " clips"],
+    groups: Int[np.ndarray, " clips"],
+    lots: Float[np.ndarray, " groups"],
+    fraction: float,
+    barred: Bool[np.ndarray, " clips"] | None = None,
 ) -> Bool[np.ndarray, " clips"]:
-    """Whole groups that make about `fraction` of each class, and never all of a class."""
+    """The clips of the groups whose lot, between 0 and 1, is under `fraction`.
+
+    Chance is corrected only where it would spoil a class, which in practice is a small one: a class
+    gives up one group at least, and no more than half of its clips unless one group is more. It
+    always keeps a clip. A class with `barred` clips gives up its fraction from among the others.
+    """
     table = coo_array((np.ones(len(labels)), (groups, labels))).tocsr()
-    totals = np.bincount(labels)
-    taken, chosen = np.zeros(len(totals)), np.zeros(len(table.indptr) - 1, bool)
-    shuffled = np.random.default_rng(_SPLIT_SEED).permutation(len(chosen))
-    smallest_first = shuffled[np.argsort(table.sum(axis=1)[shuffled], kind="stable")]
-    # First the groups that come closer to the fraction; then one for each class still without.
-    for fills, order in ((False, shuffled), (True, smallest_first)):
-        for group in order[~chosen[order]]:
+    totals, barred = np.bincount(labels), np.zeros(len(labels), bool) if barred is None else barred
+    least = np.where(np.bincount(labels, barred) > 0, fraction * totals, 1)
+    most = max(0.5, (1 + fraction) / 2 if fraction > 0.25 else 0) * totals
+    taken, chosen = np.zeros(len(totals)), np.zeros(len(lots), bool)
+    by_lot = np.argsort(lots)
+    by_lot = by_lot[np.bincount(groups, barred)[by_lot] == 0]
+    smallest_first = by_lot[np.argsort(table.sum(axis=1)[by_lot], kind="stable")]
+    for order, wanted, limit in (
+        (by_lot[lots[by_lot] < fraction], totals, most),
+        (by_lot, least, most),
+        (smallest_first, np.ones(len(totals)), totals - 1),
+    ):
+        for group in order[~chosen[order]] if (taken < wanted).any() else ():
             cells = slice(table.indptr[group], table.indptr[group + 1])
             classes, counts = table.indices[cells], table.data[cells]
-            gap = fraction * totals[classes] - taken[classes]
-            is_closer = np.abs(gap - counts).sum() < np.abs(gap).sum()
-            helps = not taken[classes].all() if fills else is_closer
-            if helps and (taken[classes] + counts < totals[classes]).all():
+            is_wanted = (taken[classes] < wanted[classes]).any()
+            if is_wanted and (taken[classes] + counts <= limit[classes]).all():
                 taken[classes] += counts
                 chosen[group] = True
     return chosen[groups]
 
 
-def straddling(clips: pd.DataFrame) -> list[str]:
+def straddling(clips: pd.DataFrame, columns: Iterable[str] = PLACES[:2]) -> list[str]:
     """The locations and recordings that have clips in more than one split."""
     found = []
-    for column in ("location", "recording"):
+    for column in columns:
         if column in clips:
             known = clips[(clips[column] != "") & (clips["split"] != "unused")]
             sides = known.groupby(column)["split"].nunique()
-            found += [f"{column} {value}" for value in sides.index[sides > 1]]
+            found += [f"{column.replace('_', ' ')} {value}" for value in sides.index[sides > 1]]
     return found
+
+
+def _place_names(clips: pd.DataFrame) -> pd.Series:
+    """Each clip's location, or else its recording. It is missing where neither is known."""
+    names = pd.Series(None, clips.index, object)
+    for column in reversed(PLACES):
+        if column in clips:
+            names = names.mask(clips[column] != "", clips[column])
+    return names
+
+
+def _hashes(names: Iterable[str]) -> Int[np.ndarray, " names"]:
+    digests = b"".join(hashlib.sha256(ascii(name).encode()).digest()[:8] for name in names)
+    return np.frombuffer(digests, "<i8")
 
 
 def place_marks(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
     """A fingerprint of each clip's location, or else its recording, or else its own audio."""
     marks = clips["fingerprint"].to_numpy(np.int64, copy=True)
-    for column in ("recording", "location"):
-        if column in clips:
-            known = (clips[column] != "").to_numpy()
-            codes, names = pd.factorize(clips[column][known])
-            digests = b"".join(hashlib.sha256(ascii(name).encode()).digest()[:8] for name in names)
-            marks[known] = np.frombuffer(digests, "<i8")[codes]
+    codes, names = pd.factorize(_place_names(clips))
+    marks[codes >= 0] = _hashes(names)[codes[codes >= 0]]
     return marks
 
 

@@ -1,7 +1,8 @@
 """Decoded segments in one memory-mapped file, built once and shared by every run.
 
 A store is named after its files' paths, sizes and times, and appears by one rename when it is
-whole, so it is never stale or half-written. It holds no labels.
+whole, so it is never stale or half-written. One that is cut short later is built again.
+It holds no labels.
 """
 
 import contextlib
@@ -10,22 +11,23 @@ import math
 import os
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 import numpy as np
 from jaxtyping import Float32, Int, Int16
 
 from ascjax import files
 from ascjax.config import Audio
-from ascjax.data import audio, segments
-from ascjax.data.workers import each_file
+from ascjax.data import audio, cache, segments, silence
+from ascjax.data.clips import Clip, each_clip
+from ascjax.data.recording import BadAudioError, Fingerprint, Recording
 from ascjax.errors import UserError
 from ascjax.progress import say
 
-_VERSION = 1
+_VERSION = 2
 _SIZE_SAMPLE = 200  # headers read to estimate a store's size
 
 
@@ -37,9 +39,18 @@ class Store:
     rows: Int[np.ndarray, " segments"]
     gains: Float32[np.ndarray, " segments"]
     spans: Float32[np.ndarray, "segments 2"]
+    activities: silence.Activity
     bounds: Int[np.ndarray, " clips+1"]
     fingerprints: Int[np.ndarray, " clips"]
     problems: dict[int, str]
+
+    def voters_of(
+        self, clips: Int[np.ndarray, " n"]
+    ) -> tuple[Int[np.ndarray, " m"], Int[np.ndarray, " m"]]:
+        """`segments_of`, less the digital silence in clips that have sound."""
+        chosen, owners = self.segments_of(clips)
+        votes = silence.voters(self.activities[chosen], owners)
+        return chosen[votes], owners[votes]
 
     def segments_of(
         self, clips: Int[np.ndarray, " n"]
@@ -55,77 +66,40 @@ class Store:
         return self.levels.take(self.rows[chosen], axis=0)
 
 
-def open_store(paths: Sequence[str], source: Path, settings: Audio, cache_root: Path) -> Store:
-    """Opens the store for these files, after building it in place of `source`'s older one."""
-    identity = (_VERSION, str(source), settings.sample_rate, settings.segment_samples)
+def open_store(clips: Sequence[Clip], source: Path, settings: Audio, cache_root: Path) -> Store:
+    """Opens the store for these clips, after building it in place of an outdated or damaged one."""
+    identity = (1, str(source), settings.sample_rate, settings.segment_samples)
     family = cache_root / "audio" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    folder = family / _state_of(paths)
-    with _locked(family):
-        if not folder.is_dir():
-            shutil.rmtree(family, ignore_errors=True)  # outdated, or left by a killed build
-            partial = family / "partial"
-            partial.mkdir(parents=True)
-            try:
-                _build(paths, source, settings, partial)
-                partial.rename(folder)
-            except OSError as error:
-                raise UserError(
-                    f"Could not write decoded audio to {cache_root}: {error.strerror}. "
-                    "Free some space, or choose another --cache_dir."
-                ) from error
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-        problems = files.read_json(folder / "about.json")["problems"]
-        with np.load(folder / "index.npz") as index:
-            levels = np.asarray(np.memmap(folder / "levels.i16", np.int16, "r"))
-            return Store(
-                levels=levels.reshape(-1, settings.segment_samples),
-                problems={int(clip): reason for clip, reason in problems.items()},
-                **index,
-            )
+    folder = family / _state_of(clips)
+    with cache.writing(family, cache_root):
+        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return _load(folder, settings)
+        shutil.rmtree(family, ignore_errors=True)
+        partial = family / "partial"
+        partial.mkdir(parents=True)
+        try:
+            _build(clips, source, settings, partial)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return _load(folder, settings)
 
 
-def describe_cache(cache_root: Path) -> list[tuple[str, int]]:
-    """What the cache holds, and the bytes that each part takes."""
-    entries = []
-    for folder in _cached_folders(cache_root):
-        about = next(folder.glob("*/about.json"), None)
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        entries.append((files.read_json(about)["title"] if about else folder.name, size))
-    return entries
+def _load(folder: Path, settings: Audio) -> Store:
+    problems = files.read_json(folder / "about.json")["problems"]
+    with (folder / "index.npz").open("rb") as file, np.load(file) as index:
+        shape = (int(index["rows"].max(initial=0)) + 1, settings.segment_samples)
+        return Store(
+            levels=np.asarray(np.memmap(folder / "levels.i16", np.int16, "r", shape=shape)),
+            problems={int(clip): reason for clip, reason in problems.items()},
+            **index,
+        )
 
 
-def clear_cache(cache_root: Path) -> None:
-    """Removes what ascjax wrote there, and nothing else."""
-    for folder in _cached_folders(cache_root):
-        with _locked(folder):
-            shutil.rmtree(folder)
-
-
-def _cached_folders(cache_root: Path) -> list[Path]:
-    stores = sorted(cache_root.glob("audio/" + "[0-9a-f]" * 16))
-    others = [cache_root / "compiled-programs", cache_root / "demo-scenes"]
-    return [folder for folder in stores + others if folder.is_dir()]
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=1)
-    except filelock.Timeout:
-        say("Waiting for another run that is decoding the same audio.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _state_of(paths: Sequence[str]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(os.fsencode(path) + b"\0")
+def _state_of(clips: Sequence[Clip]) -> str:
+    digest = hashlib.sha256(b"%d" % _VERSION)
+    for path, start, end in clips:
+        digest.update(os.fsencode(path) + b"\0%a %a\0" % (start, end))
         with contextlib.suppress(OSError):  # a missing file is reported by the build
             stat = os.stat(path)  # noqa: PTH116 (a Path would triple the time to open a store)
             # The change time catches an edit that restores the modification time.
@@ -133,12 +107,13 @@ def _state_of(paths: Sequence[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _check_space(paths: Sequence[str], settings: Audio, folder: Path) -> None:
-    sample = paths[:: math.ceil(len(paths) / _SIZE_SAMPLE)]
-    lengths = np.array([audio.stated_seconds(path) for path in sample])
+def _check_space(clips: Sequence[Clip], settings: Audio, folder: Path) -> None:
+    sample = clips[:: math.ceil(len(clips) / _SIZE_SAMPLE)]
+    stated = {path: audio.stated_seconds(path) for path in {clip.path for clip in sample}}
+    lengths = np.array([min(end - start, stated[path]) for path, start, end in sample])
     counts = np.maximum(1, np.ceil(lengths / settings.segment_seconds - 0.1))
-    size = counts.mean() * len(paths) * settings.segment_samples * 2
-    say(f"Decoding {len(paths):,} files into about {files.size_text(size)} in {folder.parents[2]}.")
+    size = counts.mean() * len(clips) * settings.segment_samples * 2
+    say(f"Decoding {len(clips):,} clips into about {files.size_text(size)} in {folder.parents[2]}.")
     # One header that overstates its length must not refuse the whole set, so use the median.
     if size * np.median(counts) / counts.mean() > (free := shutil.disk_usage(folder).free):
         raise UserError(
@@ -147,17 +122,18 @@ def _check_space(paths: Sequence[str], settings: Audio, folder: Path) -> None:
         )
 
 
-def _build(paths: Sequence[str], source: Path, settings: Audio, folder: Path) -> None:
-    _check_space(paths, settings, folder)
+def _build(clips: Sequence[Clip], source: Path, settings: Audio, folder: Path) -> None:
+    _check_space(clips, settings, folder)
     length, writing = settings.segment_samples, threading.Lock()
-    bounds, fingerprints = np.zeros(len(paths) + 1, np.int64), np.zeros(len(paths), np.int64)
+    bounds, fingerprints = np.zeros(len(clips) + 1, np.int64), np.zeros(len(clips), np.int64)
     records, problems = bytearray(), {}
-    record = np.dtype([("rows", np.int64), ("gains", np.float32), ("spans", np.float32, 2)])
+    record = np.dtype([("rows", "i8"), ("gains", "f4"), ("spans", "f4", 2), ("activities", "i1")])
 
-    def decode(path: str) -> tuple[np.ndarray, int]:
-        fingerprint, parts = audio.Fingerprint(), []
-        recording = fingerprint.watch(audio.from_file(path))
-        for group in segments.cut(recording, settings.sample_rate, length, length):
+    def decode(recording: Recording) -> tuple[np.ndarray, int]:
+        fingerprint, parts = Fingerprint(), []
+        for group in segments.cut(
+            fingerprint.watch(recording), settings.sample_rate, length, length
+        ):
             part = np.zeros(len(group.audio), record)
             levels, part["gains"] = segments.quantize(group.audio)
             whole = levels.astype(np.int16)
@@ -165,13 +141,14 @@ def _build(paths: Sequence[str], source: Path, settings: Audio, folder: Path) ->
                 part["rows"] = output.tell() // (2 * length) + np.arange(len(part))
                 output.write(whole.data)
             part["spans"] = group.spans
+            part["activities"] = silence.activity(group.audio, settings.sample_rate)
             parts.append(part)
         return np.concatenate(parts), fingerprint.value
 
     with files.replacing(folder / "levels.i16", "wb") as output:
         output.write(bytes(2 * length))  # an empty file cannot be mapped
-        for clip, result in enumerate(each_file("Decoding", decode, paths)):
-            if isinstance(result, audio.BadAudioError):
+        for clip, result in enumerate(each_clip("Decoding", decode, clips)):
+            if isinstance(result, BadAudioError):
                 problems[clip] = str(result)
             else:
                 records += result[0].tobytes()
@@ -179,7 +156,7 @@ def _build(paths: Sequence[str], source: Path, settings: Audio, folder: Path) ->
             bounds[clip + 1] = len(records) // record.itemsize
     table = np.frombuffer(records, record)
     with files.replacing(folder / "index.npz", "wb") as file:
-        columns = {name: table[name] for name in ("rows", "gains", "spans")}
+        columns = {name: table[name] for name in record.names or ()}
         np.savez(file, allow_pickle=False, bounds=bounds, fingerprints=fingerprints, **columns)
     title = f"{source} at {settings.sample_rate} Hz, in {settings.segment_seconds:g} s segments"
     files.write_json(folder / "about.json", {"title": title, "problems": problems})

@@ -53,6 +53,11 @@ def overall(scores: Scores) -> dict[str, Any]:
     }
 
 
+def untested_classes(scores: Scores) -> list[str]:
+    """The model's classes that no scored clip has, and that no score therefore covers."""
+    return [scores.labels[index] for index in np.flatnonzero(~scores.targets.any(axis=0))]
+
+
 def metrics_of(scores: Scores) -> dict[str, Any]:
     """The `segment` and `clip` blocks, then the same pair for each class, device and city."""
     clips, groups = scores.clips, {}
@@ -67,7 +72,7 @@ def metrics_of(scores: Scores) -> dict[str, Any]:
     familiar = int(clips["familiar"].sum()) if "familiar" in clips else 0
     return (
         overall(scores)
-        | {"clips_from_training_locations": familiar}
+        | {"clips_from_training_locations": familiar, "untested_classes": untested_classes(scores)}
         | {
             name: {
                 str(key): overall(scores.subset(keys == key)) for key in sorted(set(keys) - {""})

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ascjax.data.dataset import clip_names
 from ascjax.data.splits import group_ids
 from ascjax.errors import UserError
-from ascjax.evaluation.metrics import hits, losses
+from ascjax.evaluation.metrics import hits, losses, untested_classes
 from ascjax.evaluation.scores import Scores
+from ascjax.evaluation.tables import MIN_GROUPS
 
 _RESAMPLES = 4000
 
@@ -17,13 +19,14 @@ def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict
     """`second` less `first`, with 95 % bootstrap intervals. Each side is one model's seeds.
 
     Whole locations or recordings are resampled, since their segments and clips rise and fall
-    together. The interval covers the choice of test data; it does not cover the seeds.
+    together. The interval covers the choice of test data; it does not cover the seeds. It is None
+    with fewer than `MIN_GROUPS` groups.
     """
-    shared = set.intersection(*(set(scores.clips["filename"]) for scores in (*first, *second)))
+    shared = set.intersection(*(set(clip_names(scores.clips)) for scores in (*first, *second)))
     if not shared:
         raise UserError("The models have no test clip in common. Train them on the same split.")
     sides = [
-        [scores.subset(scores.clips["filename"].isin(shared).to_numpy()) for scores in side]
+        [scores.subset(np.isin(clip_names(scores.clips), list(shared))) for scores in side]
         for side in (first, second)
     ]
     groups = group_ids(sides[0][0].clips)
@@ -31,6 +34,7 @@ def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
     weights = np.vstack([np.ones(count), draws])  # row 0 is the test set itself
     result: dict[str, Any] = {"clips": len(shared), "groups": count}
+    result["untested_classes"] = untested_classes(sides[0][0])
     for level in ("segment", "clip"):
         before, after = (
             np.mean([_weighted(scores, level, groups, weights) for scores in side], axis=0)
@@ -41,7 +45,9 @@ def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict
                 "first": float(before[row, 0]),
                 "second": float(after[row, 0]),
                 "difference": float(after[row, 0] - before[row, 0]),
-                "interval": np.quantile((after - before)[row, 1:], [0.025, 0.975]).tolist(),
+                "interval": np.quantile((after - before)[row, 1:], [0.025, 0.975]).tolist()
+                if count >= MIN_GROUPS
+                else None,
             }
             for row, name in enumerate(("accuracy", "log_loss"))
         }

@@ -11,16 +11,17 @@ from matplotlib.ticker import MaxNLocator
 
 from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.scores import Scores
-from ascjax.inference.classifier import Timeline
+from ascjax.inference.prediction import Timeline
 
 MAX_NAMED_CLASSES = 50
 
 
-def png(figure: Figure) -> bytes:
+def rendered(figure: Figure, form: str = "png", title: str = "") -> bytes:
+    """The figure as PNG, PDF or SVG, with any `title` in its metadata."""
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables carry the same names
-        figure.savefig(buffer, format="png", dpi=100)
+        figure.savefig(buffer, format=form, dpi=100, metadata={"Title": title} if title else None)
     return buffer.getvalue()
 
 
@@ -124,14 +125,17 @@ def spectrogram(log_mel: np.ndarray, seconds: float, band_hz: np.ndarray) -> Fig
 
 def timeline(windows: Timeline, labels: Sequence[str]) -> Figure:
     """The probability of each of the likeliest classes over time."""
-    shown = np.sort(np.argsort(-windows.probabilities.max(axis=0))[:MAX_NAMED_CLASSES])
+    shown = np.sort(
+        np.argsort(-windows.probabilities[windows.votes].max(axis=0))[:MAX_NAMED_CLASSES]
+    )
     centres = windows.spans.mean(axis=1)
     edges = [windows.spans[0, 0], *(centres[1:] + centres[:-1]) / 2, windows.spans[-1, 1]]
     figure, axis = _figure(9.6, 1.4 + 0.22 * len(shown))
     rows = np.arange(len(shown) + 1) - 0.5
-    mesh = axis.pcolormesh(edges, rows, windows.probabilities[:, shown].T, vmin=0, vmax=1)
+    values = np.where(windows.silent, np.nan, windows.probabilities[:, shown].T)
+    mesh = axis.pcolormesh(edges, rows, values, vmin=0, vmax=1, rasterized=True)
     axis.set_yticks(range(len(shown)), _names([labels[index] for index in shown]))
-    axis.set_xlabel("Seconds")
+    axis.set_xlabel("Seconds" + " (blank where silent)" * bool(windows.silent.any()))
     axis.invert_yaxis()
     figure.colorbar(mesh, label="Probability")
     return figure

@@ -14,7 +14,10 @@ import soundfile
 from matplotlib.figure import Figure
 
 from ascjax import files, scales
-from ascjax.data import audio, segments
+from ascjax.data import segments
+from ascjax.data.clips import read_clips
+from ascjax.data.dataset import audio_clips, clip_names
+from ascjax.data.recording import BadAudioError, Recording
 from ascjax.evaluation import plots, tables
 from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.scores import Scores
@@ -94,10 +97,9 @@ def _mistakes(scores: Scores) -> Iterator[Mistake]:
     confidence, predicted = scores.clip_probabilities.max(axis=1), scores.predicted
     wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
     for index in wrong[np.argsort(-confidence[wrong])][:_MISTAKES]:
-        clip, length = scores.clips.iloc[index], _RATE * _SECONDS
-        try:
-            first = next(segments.cut(audio.from_file(clip["path"]), _RATE, length, length))
-        except audio.BadAudioError:
+        row = scores.clips.iloc[[index]]
+        (first,) = read_clips(_opening, audio_clips(row))
+        if isinstance(first, BadAudioError):
             continue  # moved since it was scored
         samples, seconds = first.audio[0], first.spans[0, 1]
         kept = round(seconds * _RATE)
@@ -107,14 +109,18 @@ def _mistakes(scores: Scores) -> Iterator[Mistake]:
         sound, peak = io.BytesIO(), max(np.abs(samples).max(), 1e-9)
         soundfile.write(sound, 0.7 * samples[:kept] / peak, _RATE, format="MP3")
         yield Mistake(
-            filename=clip["filename"],
-            truth=clip["label"],
-            predicted=predicted[index],
+            filename=clip_names(row)[0],
+            truth=row["label"].item(),
+            predicted=predicted[index] or "nothing",
             confidence=tables.percent(confidence[index]),
             picture=_uri(figure),
             sound="data:audio/mpeg;base64," + base64.b64encode(sound.getvalue()).decode(),
         )
 
 
+def _opening(recording: Recording) -> segments.Segments:
+    return next(segments.cut(recording, _RATE, _RATE * _SECONDS, _RATE * _SECONDS, group=1))
+
+
 def _uri(figure: Figure) -> str:
-    return "data:image/png;base64," + base64.b64encode(plots.png(figure)).decode()
+    return "data:image/png;base64," + base64.b64encode(plots.rendered(figure)).decode()

@@ -10,7 +10,8 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from ascjax import files
-from ascjax.data.dataset import label_indices, one_hot
+from ascjax.data.dataset import identity_columns, label_indices, one_hot
+from ascjax.inference.prediction import label_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Scores:
 
     @property
     def predicted(self) -> list[str]:
-        return [self.labels[best] for best in self.clip_probabilities.argmax(axis=1)]
+        return [label_of(x, self.labels, self.multi_label) or "" for x in self.clip_probabilities]
 
     def subset(self, keep: np.ndarray) -> "Scores":
         """The clips where the boolean `keep` is true."""
@@ -66,16 +67,12 @@ def concatenate(parts: Sequence[Scores]) -> Scores:
 
 def save_scores(scores: Scores, folder: Path) -> None:
     """Writes `predictions.csv` for people, and `scores.npz` with every segment for programs."""
-    rows = zip(
-        scores.clips["filename"],
-        scores.predicted,
-        scores.clips["label"],
-        scores.clip_probabilities.tolist(),
-        strict=True,
-    )
+    table = identity_columns(scores.clips)
+    table = table.assign(label=scores.predicted, true_label=scores.clips["label"])
+    rows = zip(table.to_numpy(), scores.clip_probabilities.tolist(), strict=True)
     with files.replacing(folder / "predictions.csv") as file:
-        files.write_rows(file, [["filename", "label", "true_label", *scores.labels]])
-        files.write_rows(file, ([*names, *values] for *names, values in rows))
+        files.write_rows(file, [[*table.columns, *scores.labels]])
+        files.write_rows(file, ([*names, *values] for names, values in rows))
     with files.replacing(folder / "scores.npz", "wb") as file:
         np.savez_compressed(
             file,

@@ -11,6 +11,10 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 from ascjax import files
+from ascjax.errors import listing
+
+# With fewer groups, a bootstrap's 95 % interval misses the truth far more than one time in twenty.
+MIN_GROUPS = 10
 
 _GROUPS = {
     "by_class": "Class",
@@ -75,12 +79,27 @@ def overall_table(metrics: dict[str, Any], title: str = "Test results") -> Table
         for level in ("segment", "clip")
     ]
     header = ["", "Count", "Accuracy", "Macro accuracy", "Log loss", *["mAP"] * len(extra)]
-    count = metrics["clips_from_training_locations"]
-    note = f"Optimistic: {count:,} of the clips share a location or recording with training clips."
-    return Table(title, header, rows, note if count else "")
+    return Table(title, header, rows, caveats(metrics))
 
 
-def group_table(name: str, groups: dict[str, Any]) -> Table:
+def caveats(result: dict[str, Any]) -> str:
+    """What a reader must know about a score. Every table that shows the score carries it."""
+    notes = []
+    if count := result.get("clips_from_training_locations"):
+        notes.append(
+            f"Optimistic: {count:,} of the clips share a location or recording with training clips."
+        )
+    if untested := result.get("untested_classes"):
+        notes.append(f"No test clip, so not in these scores: {listing(untested)}.")
+    if (groups := result.get("groups", MIN_GROUPS)) < MIN_GROUPS:
+        notes.append(
+            f"There is no interval: that takes {MIN_GROUPS} independent test recordings or "
+            f"locations, and the data has {groups}."
+        )
+    return " ".join(notes)
+
+
+def group_table(name: str, groups: dict[str, Any], note: str = "") -> Table:
     """One row for each class, device, city or fold."""
     header = [name, "Clips", "Accuracy", "Log loss", "Segment accuracy", "Segment log loss"]
     rows = [
@@ -92,11 +111,14 @@ def group_table(name: str, groups: dict[str, Any]) -> Table:
         ]
         for key, group in groups.items()
     ]
-    return Table(f"By {name.lower()}", header, rows)
+    return Table(f"By {name.lower()}", header, rows, note)
 
 
 def group_tables(metrics: dict[str, Any]) -> list[Table]:
-    return [group_table(name, metrics[key]) for key, name in _GROUPS.items() if key in metrics]
+    note = caveats(metrics)
+    return [
+        group_table(name, metrics[key], note) for key, name in _GROUPS.items() if key in metrics
+    ]
 
 
 def paired_table(result: dict[str, Any], first: str, second: str) -> Table:
@@ -104,16 +126,17 @@ def paired_table(result: dict[str, Any], first: str, second: str) -> Table:
     for level in ("segment", "clip"):
         for name, scale, digits in (("accuracy", 100, 1), ("log_loss", 1, 3)):
             entry = result[level][name]
-            low, high = (scale * end for end in entry["interval"])
+            ends = [f"{scale * end:+.{digits}f}" for end in entry["interval"] or ()]
             rows.append(
                 [
                     f"{level.capitalize()} {name.replace('_', ' ')}{' (%)' * (scale > 1)}",
                     *(f"{scale * entry[side]:.{digits}f}" for side in ("first", "second")),
                     f"{scale * entry['difference']:+.{digits}f}",
-                    f"{low:+.{digits}f} to {high:+.{digits}f}",
+                    " to ".join(ends) or "none",
                 ]
             )
-    note = f"Resampled over {result['groups']} locations or recordings ({result['clips']} clips)."
+    size = f"Over {result['groups']} locations or recordings ({result['clips']} clips)."
+    note = f"{size} {caveats(result)}".strip()
     return Table(
         "Paired comparison", ["", first, second, "Difference", "95 % interval"], rows, note
     )

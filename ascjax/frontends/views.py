@@ -18,8 +18,19 @@ class Views(NamedTuple):
     transients: Float[Array, "batch few_bins many_frames 1"] | None = None
 
 
+def views_used(config: Config) -> tuple[str, ...]:
+    return config.model.branches if config.model.architecture == "fusion" else ("spectrogram",)
+
+
+def input_names(config: Config) -> list[str]:
+    """What a config's network listens to, in the field's words."""
+    kinds = [{"mel": "log-mel energies", "cqt": "CQT"}[kind] for kind in config.features.kinds]
+    names = {"waveform": ["raw waveform"], "spectrogram": kinds}
+    return [name for view in views_used(config) for name in names[view]]
+
+
 def views_of(audio: Float[Array, "batch samples"], config: Config) -> Views:
-    used = config.model.branches if config.model.architecture == "fusion" else ("spectrogram",)
+    used = views_used(config)
     return Views(
         waveform=audio if "waveform" in used else None,
         spectrogram=_spectrogram(audio, config) if "spectrogram" in used else None,

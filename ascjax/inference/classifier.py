@@ -4,54 +4,35 @@ import collections
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ascjax import files
 from ascjax.config import Branch
-from ascjax.data import audio as recordings
-from ascjax.data import segments
+from ascjax.data import segments, silence
+from ascjax.data.audio import from_file
+from ascjax.data.clips import Clip, each_file, read_clips
+from ascjax.data.recording import BadAudioError, Recording, from_array
+from ascjax.data.workers import in_parallel
 from ascjax.errors import UserError, listing
 from ascjax.inference.forward import bound_forward, probabilities_of
+from ascjax.inference.prediction import Prediction, Timeline
 from ascjax.inference.saved import SavedModel, load_model
 from ascjax.ops import runtime, staging
+from ascjax.ops.program_cache import cache_compilations
 
 MAX_OVERLAP = 0.95
 _IN_FLIGHT = 4
 
 
-@dataclass(frozen=True)
-class Timeline:
-    """Probabilities window by window. Each span is a start and an end in seconds."""
-
-    spans: Float[np.ndarray, "windows 2"]
-    probabilities: Float[np.ndarray, "windows classes"]
-
-    def smoothed(self, seconds: float) -> "Timeline":
-        """Averages each window with those whose centres are within half of `seconds`."""
-        centres, reach = self.spans.mean(axis=1), seconds / 2 + 1e-6
-        first, last = np.searchsorted(centres, [centres - reach, centres + reach])
-        sums = np.pad(np.cumsum(self.probabilities, axis=0), [(1, 0), (0, 0)])
-        return Timeline(self.spans, (sums[last] - sums[first]) / (last - first)[:, None])
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One recording's result. `probabilities` follows `labels`, and is the mean over windows."""
-
-    labels: tuple[str, ...]
-    probabilities: Float[np.ndarray, " classes"]
-    timeline: Timeline
-    embedding: Float[np.ndarray, " latent"]
-
-    @property
-    def label(self) -> str:
-        return self.labels[int(self.probabilities.argmax())]
+Audio = ArrayLike | files.PathLike
+# What one member makes of one recording: its timeline and its embedding.
+_Opinion = tuple[Timeline, np.ndarray]
 
 
 class Classifier:
@@ -86,75 +67,105 @@ class Classifier:
         return np.concatenate([member.seen for member in self.members])
 
     def predict(
-        self,
-        audio: ArrayLike | files.PathLike,
-        sample_rate: int | None = None,
-        *,
-        overlap: float = 0.0,
+        self, audio: Audio, sample_rate: int | None = None, *, overlap: float = 0.0
     ) -> Prediction:
         """Classifies a file, or an array of `(samples,)` or `(samples, channels)`.
 
         `overlap` is the share of each window that the next one repeats.
         """
+        return self._predict(audio, sample_rate, overlap, "The audio")
+
+    def predict_many(
+        self, clips: Iterable[Audio], sample_rate: int | None = None, *, overlap: float = 0.0
+    ) -> list[Prediction]:
+        """`predict` for each of some files or arrays, or for each row of one array, in order."""
+        if isinstance(clips, str | os.PathLike):
+            raise UserError("predict_many takes a list of clips. For one file, use predict.")
+
+        def one(numbered: tuple[int, Audio]) -> Prediction:
+            return self._predict(numbered[1], sample_rate, overlap, f"Clip {numbered[0]}")
+
+        return list(in_parallel("Classifying", one, list(enumerate(clips))))
+
+    def predict_clips(
+        self, clips: Sequence[Clip], overlap: float = 0.0, title: str = "Classifying"
+    ) -> Iterator[Prediction | BadAudioError]:
+        """Yields each clip's result or why it has none, for callers that report every bad file."""
+
+        def of_one_file(some: list[Clip]) -> list[Prediction | BadAudioError]:
+            runs = (functools.partial(self._run, i, overlap) for i in range(len(self.members)))
+            by_clip: Any = zip(*(read_clips(run, some) for run in runs), strict=True)
+            return [
+                next((x for x in each if isinstance(x, BadAudioError)), None) or self._merge(each)
+                for each in by_clip
+            ]
+
+        return each_file(title, of_one_file, clips)
+
+    def _predict(self, audio: Audio, rate: int | None, overlap: float, name: str) -> Prediction:
         if not 0 <= overlap <= MAX_OVERLAP:
             raise UserError(f"The overlap must be from 0 to {MAX_OVERLAP}, not {overlap}.")
-        name = os.fspath(audio) if isinstance(audio, str | os.PathLike) else None
         try:
-            if name is not None:
-                return self.predict_file(name, overlap)
-            if sample_rate is None:
-                raise UserError("An array needs its sample rate: predict(audio, sample_rate).")
-            values = np.asarray(audio)
-            return self._predict(lambda: recordings.from_array(values, sample_rate), overlap)
-        except recordings.BadAudioError as error:
-            raise UserError(f"{name or 'The audio'} {error}.") from None
+            if isinstance(audio, str | os.PathLike):
+                start = functools.partial(from_file, name := os.fspath(audio))
+            else:
+                start = functools.partial(from_array, audio, rate)
+            return self._merge([self._run(i, overlap, start()) for i in range(len(self.members))])
+        except BadAudioError as error:
+            raise UserError(f"{name} {error}.") from None
 
-    def predict_file(self, path: str, overlap: float = 0.0) -> Prediction:
-        """As `predict`, but a bad file raises `BadAudioError`, for callers that collect them."""
-        return self._predict(lambda: recordings.from_file(path), overlap)
+    def _merge(self, opinions: Sequence[_Opinion]) -> Prediction:
+        timelines = [timeline for timeline, _ in opinions]
+        finest = max(timelines, key=lambda timeline: len(timeline.spans))
 
-    def _predict(self, start: Callable[[], recordings.Recording], overlap: float) -> Prediction:
-        results = [self._run(index, start(), overlap) for index in range(len(self.members))]
-        timelines = [timeline for timeline, _ in results]
-        spans = max((timeline.spans for timeline in timelines), key=len)
-        aligned = [t.probabilities[segments.nearest(spans, t.spans)] for t in timelines]
+        def aligned(timeline: Timeline) -> np.ndarray:
+            """Where the finest member hears sound, another's window of silence has no say."""
+            anywhere = segments.nearest(finest.spans, timeline.spans)
+            voters = np.flatnonzero(timeline.votes)
+            in_sound = voters[segments.nearest(finest.spans, timeline.spans[voters])]
+            return timeline.probabilities[np.where(finest.votes, in_sound, anywhere)]
+
         return Prediction(
             labels=self.labels,
-            probabilities=np.mean([t.probabilities.mean(axis=0) for t in timelines], axis=0),
-            timeline=Timeline(spans, np.mean(aligned, axis=0)),
-            embedding=np.concatenate([embedding for _, embedding in results]),
+            probabilities=np.mean([t.probabilities[t.votes].mean(axis=0) for t in timelines], 0),
+            timeline=replace(finest, probabilities=np.mean(list(map(aligned, timelines)), axis=0)),
+            embedding=np.concatenate([embedding for _, embedding in opinions]),
+            multi_label=self.multi_label,
+            knows_silence=all(member.knows_silence for member in self.members),
         )
 
-    def _run(
-        self, index: int, recording: recordings.Recording, overlap: float
-    ) -> tuple[Timeline, np.ndarray]:
+    def _run(self, index: int, overlap: float, recording: Recording) -> _Opinion:
         member = self.members[index]
-        length = member.config.audio.segment_samples
+        rate, length = member.config.audio.sample_rate, member.config.audio.segment_samples
         size, hop = runtime.inference_batch(length), max(1, round(length * (1 - overlap)))
-        spans, logits, embedding = [], [], np.zeros(())
-        pending: collections.deque[tuple[int, tuple[jax.Array, jax.Array]]] = collections.deque()
+        spans, activities, logits = [], [], []
+        # Which windows vote is known only at the end, so each level of activity has its own sum.
+        sums: dict[int, Any] = collections.defaultdict(float)
+        pending: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
 
         def collect(leaving: int) -> None:
-            nonlocal embedding
             while len(pending) > leaving:
-                count, outputs = pending.popleft()
-                logits.append(np.array(outputs[0])[:count])
-                embedding = embedding + np.asarray(outputs[1])[:count].sum(axis=0, dtype=float)
+                activity, outputs = pending.popleft()
+                batch_logits, embeddings = (np.array(x)[: len(activity)] for x in outputs)
+                logits.append(batch_logits)
+                for level in set(activity.tolist()):
+                    sums[level] += embeddings[activity == level].sum(axis=0, dtype=float)
 
-        rate = member.config.audio.sample_rate
         for batch, batch_spans in segments.cut(recording, rate, length, hop, size):
-            spans.append(batch_spans)
-            if len(batch) < size:
-                batch = np.pad(batch, [(0, size - len(batch)), (0, 0)])
-            outputs = staging.call(self._model(index, next(self._devices)), batch)
+            whole = batch if len(batch) == size else np.pad(batch, [(0, size - len(batch)), (0, 0)])
+            outputs = staging.call(self._model(index, next(self._devices)), whole)
             for output in outputs:
                 output.copy_to_host_async()
-            pending.append((len(batch_spans), outputs))
+            spans.append(batch_spans)
+            activities.append(silence.activity(batch, rate))
+            pending.append((activities[-1], outputs))
             collect(leaving=_IN_FLIGHT)
         collect(leaving=0)
         order = [member.labels.index(label) for label in self.labels]
         scores = probabilities_of(np.concatenate(logits), self.multi_label, member.temperature)
-        return Timeline(np.concatenate(spans), scores[:, order]), embedding / len(scores)
+        votes, most = silence.voters(np.concatenate(activities)), max(sums)
+        silent = ~votes | (most == silence.SILENT)
+        return Timeline(np.concatenate(spans), scores[:, order], silent), sums[most] / votes.sum()
 
 
 def load(
@@ -168,6 +179,6 @@ def load(
     `without` removes the "waveform" or the "spectrogram" branch of a fusion model.
     """
     paths = [models] if isinstance(models, str | os.PathLike) else models
-    runtime.cache_compilations(files.cache_root(cache_dir))
+    cache_compilations(files.cache_root(cache_dir))
     runtime.use_every_core()
     return Classifier([load_model(path) for path in paths], without)

@@ -1,4 +1,4 @@
-"""One portable file with the front end inside: ONNX, or StableHLO through `jax.export`."""
+"""One file with the front end inside: ONNX, or StableHLO through `jax.export`."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ascjax import files
+from ascjax import files, outputs
 from ascjax.errors import UserError
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.forward import forward
@@ -26,6 +26,7 @@ def export(classifier: Classifier, path: Path) -> float:
     exporters = {".onnx": _onnx, ".stablehlo": _stablehlo}
     if path.suffix.lower() not in exporters:
         raise UserError(f"Name the output .onnx or .stablehlo, not {path.name!r}.")
+    outputs.claim_file(path, "export")
     audio = classifier.members[0].config.audio
     if any(member.config.audio != audio for member in classifier.members):
         raise UserError("These models differ in sample rate or segment length. Export each alone.")

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import IO, Any
 
+import numpy as np
+
 from ascjax.errors import UserError
 from ascjax.files import write_rows
-from ascjax.inference.classifier import Prediction
+from ascjax.inference.prediction import Prediction, label_of
 
 Results = Iterable[tuple[str, Prediction]]
 
@@ -15,12 +17,16 @@ Results = Iterable[tuple[str, Prediction]]
 def records(results: Results, timeline: bool, embeddings: bool) -> Iterator[dict[str, Any]]:
     """One record for each file, or for each of its windows."""
     for name, result in results:
-        windows = zip(result.timeline.spans.tolist(), result.timeline.probabilities, strict=True)
-        for span, values in windows if timeline else [((), result.probabilities)]:
+        for index, span in enumerate(result.timeline.spans.tolist() if timeline else [()]):
+            values = result.timeline.probabilities[index] if timeline else result.probabilities
+            label, reason = (
+                result.window_answer(index) if timeline else (result.label, result.reason)
+            )
             yield {
                 "filename": name,
                 **{key: round(x, 4) for key, x in zip(("start", "end"), span, strict=False)},
-                "label": result.labels[values.argmax()],
+                "label": label,
+                "reason": reason,
                 "probabilities": dict(zip(result.labels, _rounded(values), strict=True)),
                 **({"embedding": _rounded(result.embedding)} if embeddings else {}),
             }
@@ -33,6 +39,7 @@ def _rounded(values: Iterable[float]) -> list[float]:
 def write_csv(file: IO[str], rows: Iterable[dict[str, Any]]) -> None:
     for index, row in enumerate(rows):
         probabilities, embedding = row.pop("probabilities"), row.pop("embedding", [])
+        del row["reason"]
         if index == 0:
             columns = [f"embedding_{number}" for number in range(len(embedding))]
             write_rows(file, [[*row, *probabilities, *columns]])
@@ -47,11 +54,19 @@ def write_json(file: IO[str], rows: Iterable[dict[str, Any]]) -> None:
 
 
 def write_dcase(file: IO[str], labels: Sequence[str], results: Results) -> None:
-    """Tab-separated, with no folders in the names and the classes in alphabetical order."""
-    order, names = sorted(labels), set()
-    write_rows(file, [["filename", "scene_label", *order]], "\t")
-    for row in records(results, timeline=False, embeddings=False):
-        if (name := PurePath(row["filename"]).name) in names:
-            raise UserError(f"DCASE's format drops folders, and two files are named {name}.")
+    """Tab-separated, with no folders in the names and the classes in alphabetical order.
+
+    The label is always the likeliest class, as the challenge asks.
+    """
+    order, names = np.argsort(labels), set()
+    write_rows(file, [["filename", "scene_label", *sorted(labels)]], "\t", for_programs=True)
+    for path, result in results:
+        if (name := PurePath(path).name) in names:
+            raise UserError(f"DCASE's format drops folders and spans, and two clips are {name}.")
         names.add(name)
-        write_rows(file, [[name, row["label"], *(row["probabilities"][x] for x in order)]], "\t")
+        row = [
+            name,
+            label_of(result.probabilities, labels, multi_label=False),
+            *_rounded(result.probabilities[order]),
+        ]
+        write_rows(file, [row], "\t", for_programs=True)

@@ -16,6 +16,7 @@ from ascjax.ops.moments import filtered_moments
 from ascjax.ops.pooling import pool, pool_with_moments
 
 TIME_BINS = 4
+_LEAST_ENERGY = 1e-14
 
 
 class PooledBlock(nn.Module):
@@ -31,6 +32,7 @@ class PooledBlock(nn.Module):
     filters: str = "plain"
     sample_rate: int = 0
     bands: int = 1
+    takes_log: bool = False
 
     def __call__(self, x: Float[Array, "batch h w in"]) -> Float[Array, "batch h2 w2 features"]:
         return self.with_energies(x)[0]
@@ -41,6 +43,11 @@ class PooledBlock(nn.Module):
         kernel, bias = self._weights(x.shape[-1])
         norm = BatchNorm(self.features, self.mode, name="norm")
         layer, sign = self._response(kernel, x.shape[2]), jnp.where(norm.scale < 0, -1, 1)
+        if self.takes_log:
+            # Energies span many decades, and a quiet scene's would drown in batch norm's epsilon.
+            energy = pool(layer, x, jnp.ones(self.features), self.pool).astype(kernel.dtype)
+            y = norm(jnp.log(energy + _LEAST_ENERGY)).astype(self.mode.dtype)
+            return nn.leaky_relu(y), energy.mean((1, 2))[:, None]
         if self.mode.train and self.size[1] == learnable.TAPS and self.filters != "gabor":
             # The full-rate output, the largest tensor of a step, is then read once and not kept.
             pooled = pool(layer, x, sign, self.pool)
@@ -82,6 +89,7 @@ class WaveformBranch(nn.Module):
     widths: tuple[int, ...]
     pool: int
     first_layer: str
+    gabor_log: bool
     sample_rate: int
     min_max: bool
     mode: Mode
@@ -101,6 +109,7 @@ class WaveformBranch(nn.Module):
             first_mode,
             self.first_layer,
             self.sample_rate,
+            takes_log=self.gabor_log and self.first_layer == "gabor",
             name="block0",
         )(audio[:, None, :, None])
         for index, width in enumerate(self.widths[1:], start=1):

@@ -23,6 +23,7 @@ class Fusion(Network):
                 model.widths,
                 model.waveform_pool,
                 model.first_layer,
+                model.gabor_log,
                 self.config.audio.sample_rate,
                 self.config.features.min_max,
                 self.mode,

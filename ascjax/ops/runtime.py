@@ -1,6 +1,7 @@
 """How this process uses its machine: devices, memory, caches, and how far the host runs ahead."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from ascjax.data.workers import THREADS
 from ascjax.errors import UserError
 from ascjax.ops import memory
 from ascjax.ops.backend import largest_divisor, on_cpu
+from ascjax.ops.program_cache import cache_compilations
 
 # The share of a device's memory that training audio may take; the step needs the rest.
 _RESIDENT_SHARE = 0.4
@@ -30,8 +32,15 @@ def inference_batch(segment_samples: int) -> int:
 
 def fits_on_device(size: int) -> bool:
     """Whether to keep `size` bytes of audio on each device. A CPU reads the store in place."""
-    memory: dict[str, Any] = jax.local_devices()[0].memory_stats() or {}
-    return not on_cpu() and size < _RESIDENT_SHARE * memory.get("bytes_limit", 0)
+    return not on_cpu() and size < _RESIDENT_SHARE * device_memory()
+
+
+def device_memory() -> float:
+    """The bytes that one accelerator has, or else the host's own, where the system tells."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    is_known = hasattr(os, "sysconf")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if is_known else math.inf
 
 
 def hardware(devices: int) -> str:
@@ -81,13 +90,6 @@ def devices_for(batch_size: int) -> int:
             f"Set --config.train.batch_size={-(-batch_size // total) * total}."
         )
     return local
-
-
-def cache_compilations(cache_root: Path) -> None:
-    """Keeps compiled programs between processes, unless the user has set a cache of their own."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_root / "compiled-programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def across_cores(function: Callable[[Any], jax.Array], clips: Any) -> jax.Array:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
+from ascjax import files
 from ascjax.errors import UserError
 from ascjax.models.network import Variables
 from ascjax.training.step import State
@@ -64,6 +65,8 @@ class Checkpoints:
         arrays = {"state": _named(state)} | ({"best": _named(best)} if best else {})
         # As one array of JSON, because orbax would store each number of the history on its own.
         text = np.frombuffer(json.dumps(asdict(progress)).encode(), np.uint8)
+        self._orbax.wait()
+        files.require_space(self._folder, sum(x.nbytes for x in jax.tree.leaves((arrays, text))))
         self._orbax.save_checkpointables_async(
             progress.step, {"arrays": arrays | {"progress": text}}
         )

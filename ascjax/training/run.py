@@ -13,8 +13,9 @@ from ascjax import files
 from ascjax.config import Config
 from ascjax.data.dataset import Dataset, label_indices, one_hot
 from ascjax.data.layouts import load_dataset
-from ascjax.data.loader import Order, balancing_weights
+from ascjax.data.loader import Order, balancing_weights, capped_weights
 from ascjax.data.splits import place_marks, with_familiarity
+from ascjax.errors import UserError
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
@@ -29,12 +30,18 @@ from ascjax.progress import say
 from ascjax.recipes import recipe
 from ascjax.training import hosts, transfer
 from ascjax.training import workdir as folders
-from ascjax.training.checkpoints import Checkpoints, Progress, on_host
-from ascjax.training.feed import Feed
+from ascjax.training.checkpoints import Checkpoints, Progress
+from ascjax.training.feed import Examples, Feed
 from ascjax.training.loop import Job, run_loop
-from ascjax.training.prepare import Prepared, impulse_responses, prepare, training_examples
+from ascjax.training.prepare import (
+    Prepared,
+    impulse_responses,
+    prepare,
+    silent_classes,
+    training_examples,
+)
 from ascjax.training.range_test import run_range_test
-from ascjax.training.step import Constants, programs
+from ascjax.training.step import Constants, programs, starting_state
 
 
 def default_workdir(*parts: str | None) -> Path:
@@ -67,14 +74,15 @@ def train(
     runtime.prepare_process(cache_root)
     runtime.devices_for(config.train.batch_size)  # refuses before the slow part
     with folders.locked(folder) if hosts.is_writer() else contextlib.nullcontext():
-        folders.check_config(folder, config)
+        config = folders.continued(folder, config)
         settings, responses = config.train, impulse_responses(config)
         channels = len(config.features.kinds)
         donor = transfer.load_donor(settings.init_from, channels) if settings.init_from else None
         teacher = load(settings.teacher.split(",")) if settings.teacher else None
         inherited = [np.zeros(0, np.int64)] + [source.seen for source in (donor, teacher) if source]
         seen = np.concatenate(inherited)
-        prepared = prepare(dataset, config, holdout, seen, cache_root, skip_bad_files)
+        kept = folders.kept_split(folder)
+        prepared = prepare(dataset, config, holdout, seen, cache_root, skip_bad_files, kept)
         if hosts.is_writer():
             folders.claim(folder, config, prepared.clips)
         if hosts.any_host(hosts.is_writer() and folders.is_finished(folder)):
@@ -94,15 +102,16 @@ def _fit(
     responses: np.ndarray | None,
 ) -> tuple[Variables, Progress]:
     settings, compiled = config.train, programs(config, len(data.labels))
-    start = on_host(compiled.start(config.seed))
+    start = starting_state(config, len(data.labels))
     if donor:
         start = start._replace(variables=transfer.transplant(start.variables, donor))
     examples = training_examples(data, config, teacher)
     devices, count = runtime.devices_for(settings.batch_size), len(examples.segments)
     feed = Feed(examples, settings.data_location, devices)
-    weights = balancing_weights(examples.labels) if settings.balanced else None
-    order = Order(count, settings.batch_size, (config.seed, 0), weights)
+    order = _order(config, examples)
     epochs = max(settings.epochs, math.ceil(settings.min_steps / order.steps_per_epoch))
+    if epochs * order.steps_per_epoch >= 2**31:
+        raise UserError(f"{epochs:,} epochs are over the limit of 2³¹ steps. Lower train.epochs.")
     say(
         f"Training {parameter_count(start.variables):,} parameters on {count:,} segments of "
         f"{len(data.labels)} classes for {epochs} epochs, on {runtime.hardware(devices)}, "
@@ -139,10 +148,23 @@ def _fit(
         return run_loop(job, start, checkpoints)
 
 
+def _order(config: Config, examples: Examples) -> Order:
+    settings, count, seed = config.train, len(examples.segments), (config.seed, 0)
+    if settings.balanced:
+        return Order(count, settings.batch_size, seed, balancing_weights(examples.labels))
+    weights = capped_weights(examples.labels, examples.owners)
+    if not settings.cap_outsized or weights.min() == 1:
+        return Order(count, settings.batch_size, seed)
+    say(
+        f"{np.mean(weights < 1):.0%} of the audio is in outsized clips or classes; drawing it less."
+    )
+    return Order(count, settings.batch_size, seed, weights, round(weights.sum()))
+
+
 def _logits(
     config: Config, variables: Variables, data: Prepared, split: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    segments, owners = data.store.segments_of(data.part(split).index.to_numpy())
+    segments, owners = data.store.voters_of(data.part(split).index.to_numpy())
     return stored_logits(variables, config, data.store, segments), owners
 
 
@@ -178,6 +200,7 @@ def _model(
         seen=np.unique(np.concatenate([seen, used["fingerprint"], place_marks(used)])),
         devices=tuple(sorted({*devices, *data.part("train").get("device", ())})),
         temperature=temperature,
+        knows_silence=bool(silent_classes(data)),
     )
 
 

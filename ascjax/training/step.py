@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int16
 
+from ascjax import files
 from ascjax.augment.pipeline import augmented_views
-from ascjax.config import Config, from_dict
+from ascjax.config import Config, RangeTest, Train, from_dict
+from ascjax.errors import UserError
 from ascjax.models.layers import Mode
 from ascjax.models.network import Variables, build, initial_variables
-from ascjax.ops import backend
+from ascjax.ops import backend, runtime
 from ascjax.ops.parallel import DEVICES, data_parallel
 from ascjax.training.optimizers import one_cycle, optimizer
 
@@ -125,9 +127,12 @@ class Programs(NamedTuple):
 
 def programs(config: Config, classes: int) -> Programs:
     """A config's compiled functions, shared by the runs that differ only in their constants."""
-    same = {"seed": 0, "name": "", "train.epochs": 1, "train.learning_rate": 1.0}
-    same |= {"train.checkpoint_seconds": 0.0, "train.data_location": "auto"}
-    return _programs(json.dumps(asdict(config.override(same))), classes)
+    # A setting that the step reads must be listed here. The others share one compiled program.
+    read = "optimizer warmup weight_decay precision label_smoothing multi_label teacher_weight"
+    names = [*read.split(), "teacher_temperature"]
+    train = Train(learning_rate=1.0, **{name: getattr(config.train, name) for name in names})
+    shared = replace(config, name="", seed=0, train=train, range_test=RangeTest())
+    return _programs(json.dumps(asdict(shared)), classes)
 
 
 @functools.lru_cache(maxsize=4)
@@ -147,3 +152,19 @@ def _programs(settings: str, classes: int) -> Programs:
 
     compile_ = functools.partial(data_parallel, in_axes=(None, 0, None), donate=(0,))
     return Programs(jax.jit(start), compile_(step), compile_(steps))
+
+
+def starting_state(config: Config, classes: int) -> State:
+    """The state before the first step, on the host. A run that cannot fit in memory is refused."""
+    start, memory = programs(config, classes).start, runtime.device_memory()
+    # These are lower bounds: the state with its gradients, and a few copies of a batch's audio.
+    weights = 1.5 * sum(4 * leaf.size for leaf in jax.tree.leaves(start.eval_shape(config.seed)))
+    audio = 16.0 * config.train.batch_size * config.audio.segment_samples
+    audio /= 1 if backend.on_cpu() else jax.device_count()
+    for size, setting in ((weights, "model.widths or model.head"), (audio, "train.batch_size")):
+        if size > memory:
+            raise UserError(
+                f"Training would need over {files.size_text(size)} of memory, and there is "
+                f"{files.size_text(memory)}. Lower {setting}."
+            )
+    return jax.tree.map(np.array, start(config.seed))

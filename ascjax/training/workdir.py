@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, what it belongs to, and its logs."""
 
 import contextlib
+import errno
 import json
 import shutil
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ from typing import Any
 import filelock
 import pandas as pd
 
-from ascjax import files
-from ascjax.config import Config, from_dict
+from ascjax import files, outputs
+from ascjax.config import Config, from_stored, predated_settings
+from ascjax.data.dataset import clip_names, identity_columns
 from ascjax.errors import UserError, listing
 
 FORMAT_VERSION = 1
+_SPLIT_RULE = 2
 
 _OUTPUTS = (
     "config.json clips.json split.csv range_test.json history.jsonl tensorboard checkpoints "
@@ -42,6 +45,12 @@ def locked(folder: Path) -> Iterator[None]:
         raise UserError(
             f"Another job is using {folder}. Wait, or give another --workdir."
         ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"The disk that holds {folder} is full. Free some space; the same command then resumes."
+        ) from error
 
 
 def is_finished(folder: Path) -> bool:
@@ -53,25 +62,46 @@ def _has_results(folder: Path) -> bool:
     return is_finished(folder) or (folder / "model").is_dir() or any(steps)
 
 
-def check_config(folder: Path, config: Config) -> None:
-    """Refuses a folder that holds anything but a run of `config`, or a run with no results."""
-    if not (folder / "run.json").is_file():
-        if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
-            raise UserError(
-                f"{folder} is not an ascjax run, and training would overwrite its "
-                f"{listing(taken)}. Give another --workdir."
-            )
-    elif (version := files.read_json(folder / "run.json")["format_version"]) > FORMAT_VERSION:
+def continued(folder: Path, config: Config) -> Config:
+    """The config to run in `folder`. It refuses a folder that holds other results.
+
+    A run that an earlier release began goes on as it began, in the settings that it predates.
+    """
+    if (version := outputs.read_marker(folder / "run.json", "format_version")) is None:
+        outputs.require_absent(folder, _OUTPUTS)
+        return config
+    if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}. Upgrade ascjax to continue it.")
-    elif differences := _config_differences(folder, config):
+    if _has_results(folder) and (folder / "config.json").is_file():
+        config = config.override(predated_settings(_read(folder / "config.json")))
+    if differences := _config_differences(folder, config):
         _refuse_if_results(folder, f"another config: {'; '.join(differences)}")
+    return config
+
+
+def kept_split(folder: Path) -> dict[str, str] | None:
+    """Each clip's side, if the run was split by an earlier rule than today's."""
+    if not (_has_results(folder) and (folder / "clips.json").is_file()):
+        return None
+    if _read(folder / "run.json").get("split_rule") == _SPLIT_RULE:
+        return None
+    return {name: split for name, _, split, _ in _read(folder / "clips.json")}
+
+
+def _read(path: Path) -> Any:
+    try:
+        return files.read_json(path)
+    except ValueError as error:
+        raise UserError(
+            f"{path} is damaged ({error}). Restore it, or give another --workdir."
+        ) from None
 
 
 def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
     """Records the config and the clips, after checking them against any that are there."""
-    rows = clips[_CLIP_COLUMNS].to_numpy().tolist()
+    rows = clips.assign(filename=clip_names(clips))[_CLIP_COLUMNS].to_numpy().tolist()
     if (folder / "clips.json").is_file():
-        difference = _data_difference(files.read_json(folder / "clips.json"), rows)
+        difference = _data_difference(_read(folder / "clips.json"), rows)
         if not difference and not _config_differences(folder, config):
             return
         _refuse_if_results(folder, f"other data: {difference}")
@@ -79,10 +109,13 @@ def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
     for name in _OUTPUTS:  # at most the remains of a run that never reached a checkpoint
         path = folder / name
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    files.write_json(folder / "run.json", {"format_version": FORMAT_VERSION})
+    files.write_json(
+        folder / "run.json", {"format_version": FORMAT_VERSION, "split_rule": _SPLIT_RULE}
+    )
     files.write_json(folder / "config.json", asdict(config))
     with files.replacing(folder / "split.csv") as file:
-        files.write_rows(file, [_CLIP_COLUMNS[:3], *(row[:3] for row in rows)])
+        table = identity_columns(clips).join(clips[["label", "split"]])
+        files.write_rows(file, [table.columns, *table.to_numpy()], for_programs=True)
     files.write(folder / "clips.json", json.dumps(rows))
 
 
@@ -94,7 +127,7 @@ def _refuse_if_results(folder: Path, what: str) -> None:
 def _config_differences(folder: Path, config: Config) -> list[str]:
     if not (folder / "config.json").is_file():
         return ["its config.json is missing"]
-    old = from_dict(files.read_json(folder / "config.json")).flat()
+    old = from_stored(_read(folder / "config.json")).flat()
     return [
         f"{name} was {old[name]!r} and is now {value!r}"
         for name, value in config.flat().items()
@@ -125,6 +158,7 @@ class History:
     def __call__(self, lines: list[dict[str, Any]]) -> None:
         from tensorboardX import SummaryWriter
 
+        files.require_space(self._folder, 0)
         if is_first := self._board is None:
             shutil.rmtree(self._folder / "tensorboard", ignore_errors=True)
         board = self._board = self._board or SummaryWriter(str(self._folder / "tensorboard"))

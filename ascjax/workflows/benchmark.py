@@ -18,8 +18,7 @@ from ascjax.inference.forward import bound_forward
 from ascjax.ops import backend, runtime, staging
 from ascjax.ops.parallel import WHOLE, data_parallel, replicate
 from ascjax.progress import say
-from ascjax.training.checkpoints import on_host
-from ascjax.training.step import Batch, Constants, programs
+from ascjax.training.step import Batch, Constants, programs, starting_state
 from ascjax.workflows.describe import training_flops
 
 CLASSES = 10
@@ -68,7 +67,9 @@ class BareStep:
         compiled = programs(config, CLASSES)
         constants = Constants(np.int32(0), np.float32(1e-4), np.int32(10**6))
         self._step = compiled.step
-        self._state, self._constants = replicate((on_host(compiled.start(0)), constants), devices)
+        self._state, self._constants = replicate(
+            (starting_state(config, CLASSES), constants), devices
+        )
         self._batch = data_parallel(lambda batch: batch, (0,), 0)(random_batch(config, devices))
 
     def __call__(self) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ascjax import files
+from ascjax import files, outputs
 from ascjax.config import Config
 from ascjax.data.layouts import load_dataset
 from ascjax.data.splits import find_column, given_split
@@ -18,7 +18,6 @@ from ascjax.recipes import recipe
 from ascjax.training import hosts
 from ascjax.training.prepare import labels_of
 from ascjax.training.run import default_workdir, train
-from ascjax.workflows.results import reserve
 from ascjax.workflows.series import folder_names, numbered
 
 MAX_FOLDS = 200
@@ -38,7 +37,7 @@ def crossval(
     dataset.require_labels()
     column = find_column(dataset.clips, by)
     folder = Path(workdir or default_workdir(config.name, dataset.name, "by", column)).expanduser()
-    reserve(folder, f"a cross-validation by {column}")
+    outputs.claim_folder(folder, f"a cross-validation by {column}")
     spellings = {value.casefold(): value for value in sorted(set(dataset.clips[column]) - {""})}
     values = sorted(spellings.values(), key=lambda x: x.zfill(12) if x.isdigit() else x)
     if not 2 <= len(values) <= MAX_FOLDS:
@@ -83,4 +82,6 @@ def fold_table(metrics: dict[str, Any]) -> tables.Table:
         tables.percent(float(x)) for x in (np.mean(accuracies), np.std(accuracies, ddof=1))
     )
     note = f"Clip accuracy over folds: mean {mean}, standard deviation {spread}."
+    for value, fold in metrics["folds"].items():
+        note += f" {value}: {text}" if (text := tables.caveats(fold)) else ""
     return tables.Table("Held-out folds", table.header, table.rows, note)

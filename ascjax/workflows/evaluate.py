@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ascjax import files
+from ascjax import files, outputs
 from ascjax.config import Branch
 from ascjax.data import splits
-from ascjax.data.audio import BadAudioError, fingerprint_of
-from ascjax.data.dataset import Dataset, label_indices
+from ascjax.data.clips import each_clip
+from ascjax.data.dataset import Dataset, audio_clips, label_indices
 from ascjax.data.layouts import load_dataset
-from ascjax.data.workers import each_file, refuse_or_skip
+from ascjax.data.recording import BadAudioError, fingerprint_of
+from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError
 from ascjax.evaluation.metrics import metrics_of
 from ascjax.evaluation.paired import paired_difference
@@ -20,7 +21,6 @@ from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import Scores, save_scores
 from ascjax.inference.classifier import Classifier, load
 from ascjax.progress import say
-from ascjax.workflows.results import reserve
 
 
 class AllSeenError(UserError):
@@ -39,11 +39,11 @@ def score(
     if (clips["split"] == "test").any():
         clips = clips[clips["split"] == "test"]
     label_indices(clips, classifier.labels, classifier.multi_label)  # refuses unknown labels
-    paths = clips["path"].tolist()
-    prints = list(each_file("Reading", fingerprint_of, paths))
-    bad = {p: x for p, x in zip(paths, prints, strict=True) if isinstance(x, BadAudioError)}
+    sources = audio_clips(clips)
+    prints = list(each_clip("Reading", fingerprint_of, sources))
+    bad = {p: x for p, x in zip(sources, prints, strict=True) if isinstance(x, BadAudioError)}
     refuse_or_skip(bad, skip_bad_files)
-    clips = clips[~clips["path"].isin(bad)]
+    clips = clips[[source not in bad for source in sources]]
     clips = clips.assign(fingerprint=[x for x in prints if isinstance(x, int)])
     if clips.empty:
         raise UserError(f"None of the clips to score in {dataset.source} can be read.")
@@ -57,13 +57,13 @@ def score(
     if seen.any():
         say(f"Left out {seen.sum():,} clips that a model trained on; scoring {(~seen).sum():,}.")
     clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), classifier.seen)
-
-    def classify(path: str) -> tuple[np.ndarray, np.ndarray]:
-        result = classifier.predict(path)
-        return result.probabilities, result.timeline.probabilities
-
-    results: Any = each_file("Scoring", classify, clips["path"].tolist())
-    by_clip, by_segment = zip(*results, strict=True)
+    sources, by_clip, by_segment = audio_clips(clips), [], []
+    results = classifier.predict_clips(sources, title="Scoring")
+    for source, result in zip(sources, results, strict=True):
+        if isinstance(result, BadAudioError):
+            raise UserError(f"{source} {result}.")
+        by_clip.append(result.probabilities)
+        by_segment.append(result.timeline.probabilities[result.timeline.votes])
     scores = Scores(
         clips=clips,
         labels=classifier.labels,
@@ -87,10 +87,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the metrics. With `output`, also writes them there, with predictions and a report."""
     folder = Path(output).expanduser() if output else None
-    classifier = model if isinstance(model, Classifier) else load(model, without=without)
+    classifier = model if isinstance(model, Classifier) else load(model)
+    classifier = Classifier(classifier.members, without) if without else classifier
     dataset = load_dataset(data)
     if folder:
-        reserve(folder, "an evaluation")
+        outputs.claim_folder(folder, "an evaluation")
     scores, left_out = score(classifier, dataset, holdout, skip_bad_files)
     metrics = metrics_of(scores) | {"seen_clips_left_out": left_out}
     if folder:

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ascjax import recipes
+import ascjax
+from ascjax import outputs, recipes
 from ascjax.cli.flags import parse
-from tests.support import SMALL, cli, flags, tone, write, write_dcase
+from tests.support import SMALL, cli, flags, tone, write, write_classes, write_dcase
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -99,12 +100,75 @@ def test_predicts_other_outputs(trained, tmp_path, capsys):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_model_compared_with_itself_differs_by_nothing(trained, tones, tmp_path):
-    output = tmp_path / "result.json"
-    assert (
-        cli("compare", f"--model={trained},{trained}", f"--data={tones}", f"--output={output}") == 0
-    )
-    assert json.loads(output.read_text())["segment"]["log_loss"]["interval"] == [0, 0]
+def test_compare_gives_each_models_own_score_and_no_interval_from_six_clips(
+    trained, tones, tmp_path
+):
+    other, output = ROOT / "tests/fixtures/format1/fusion", tmp_path / "result.json"
+    data = write_classes(tmp_path / "new", clips=2, seed=4)
+    for _ in range(2):  # The second replaces the first.
+        assert (
+            cli("compare", f"--model={trained},{other}", f"--data={data}", f"--output={output}")
+            == 0
+        )
+    first, second = (ascjax.evaluate(x, data)["segment"]["log_loss"] for x in (trained, other))
+    result = json.loads(output.read_text())["segment"]["log_loss"]
+    assert result["difference"] == pytest.approx(second - first) and result["interval"] is None
+
+
+def test_silence_has_no_label_except_in_dcases_format(trained, tmp_path, capsys):
+    command = "predict", f"--model={trained}", write(tmp_path / "-0abc.wav", np.zeros(4000))
+    texts = []
+    for form in ("csv", "json", "dcase"):
+        assert cli(*command, f"--format={form}") == 0
+        texts.append(capsys.readouterr().out)
+    assert "abc.wav,,0." in texts[0] and '"label": null, "reason": "silent"' in texts[1]
+    assert re.search(r"\n-0abc\.wav\t(high|low|mid)\t", texts[2])
+
+
+def test_a_command_replaces_its_own_output_and_nothing_else(trained, tones, tmp_path, capsys):
+    run, clip = shutil.copytree(trained, tmp_path / "run"), write(tmp_path / "a.wav", tone(300))
+    (tmp_path / "list.csv").write_text("filename,label,start,end\na.wav,low,0.1,0.5\n")
+    for name in ("photo.png", "mine.onnx", "report.html", "run.json"):
+        (tmp_path / name).write_text("mine")
+    predict = "predict", f"--model={run}", clip
+    writers = [
+        predict,
+        ("check", f"--data={tones}"),
+        ("describe", "--config=spectrogram", *flags(SMALL)),
+    ]
+    targets = clip, tmp_path / "list.csv", *run.glob("*.*sv"), *run.glob("**/*.json")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for command in [
+        *((*writer, f"--output={target}") for writer in writers for target in targets),
+        (*predict, f"--plot={clip}"),
+        (*predict, f"--plot={tmp_path}/photo.png"),
+        ("benchmark", "--config=fusion", f"--output={run}/metrics.json"),
+        ("export", f"--model={run}", f"--output={tmp_path}/mine.onnx"),
+        ("--config=fusion", f"--data={tones}", f"--workdir={tmp_path}"),
+    ]:
+        assert cli(*command) == 1 and capsys.readouterr().err.startswith("error: "), command
+    assert before == {path: path.read_bytes() for path in before}
+    (tmp_path / "run.json").unlink()
+    assert cli("evaluate", f"--model={run}", f"--data={tones}", f"--output={tmp_path}") == 1
+    assert "holds report.html" in capsys.readouterr().err
+    forms = "--format=dcase", "--format=json", "--timeline", "--embeddings", "--format=csv"
+    assert [cli(*predict, form, f"--output={tmp_path}/out") for form in forms] == [0] * 5
+    for index, writer in 2 * list(enumerate(writers)):
+        assert cli(*writer, f"--output={tmp_path}/{index}.json") == 0
+    for suffix in 2 * ["pdf", "png", "svg"]:
+        assert cli(*predict, f"--plot={tmp_path}/plot.{suffix}") == 0
+    assert (tmp_path / "plot.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_an_official_split_passes_the_check_with_its_flaw_stated(tmp_path, capsys):
+    rows = ["slice_file_name,fsID,start,end,salience,fold,classID,class"]
+    for fold in (1, 2):
+        write(tmp_path / f"audio/fold{fold}/7-3-0-{fold}.wav", tone(300, seed=fold))
+        rows.append(f"7-3-0-{fold}.wav,7,58.5,62.5,1,{fold},3,dog_bark")
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata/UrbanSound8K.csv").write_text("\n".join(rows))
+    assert cli("check", f"--data={tmp_path}", "--holdout=fold=2") == 0
+    assert "both sides of the official split (1)\n  recording 7" in capsys.readouterr().out
 
 
 def test_check_finds_each_fault(tmp_path):
@@ -115,7 +179,7 @@ def test_check_finds_each_fault(tmp_path):
     write(clips[1], np.zeros(800))
     write(clips[2], np.clip(9 * tone(440, rate=16_000), -1, 1), 16_000)
     shutil.copyfile(clips[3], clips[-1])
-    assert cli("check", f"--data={data}", f"--output={output}") == 1
+    assert cli("check", f"--data={data}", "--holdout=location=lyon-003", f"--output={output}") == 1
     report = json.loads(output.read_text())
     assert [len(found) for found in report["errors"].values()] == [1, 1]
     assert [len(found) for found in report["warnings"].values()] == [1, 1, 1, 2]
@@ -130,6 +194,7 @@ def test_benchmark(tmp_path):
     assert rows[0]["projected_seconds"] == pytest.approx(
         6 * 86_460 / rows[0]["segments_per_second"]
     )
+    outputs.claim_file(tmp_path / "b.json", "benchmark")
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))
 
 

@@ -1,15 +1,18 @@
+import struct
+
+import av
 import numpy as np
 import pytest
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascjax.data import audio, segments
-from tests.support import RATE, tone, write
+from ascjax.data import audio, recording, segments, silence
+from tests.support import RATE, peak_hz, tone, write
 
 
 def decoded(path, rate=RATE):
-    return np.concatenate(list(segments.resampled(audio.from_file(str(path)), rate)))
+    return np.concatenate(list(recording.resampled(audio.from_file(str(path)), rate)))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +35,7 @@ def test_one_sound_in_any_container(tmp_path, name, subtype, rate, channels, tol
 
 
 def test_a_long_mp3_has_no_seams(tmp_path, monkeypatch):
-    monkeypatch.setattr(audio, "_BLOCK_VALUES", 5000)
+    monkeypatch.setattr(audio, "BLOCK_VALUES", 5000)
     path = write(tmp_path / "a.mp3", tone(440, 3, 32_000), 32_000)
     np.testing.assert_allclose(decoded(path, 32_000), soundfile.read(path)[0], atol=1e-6)
 
@@ -77,7 +80,7 @@ def test_each_kind_of_bad_file_gets_its_reason(tmp_path):
     for name, reason in {
         "cut.flac": "cut short",
         "empty.wav": "is empty",
-        "a.m4a": "ffmpeg -i",
+        "a.m4a": "not audio",
         "text.ogg": "not audio",
         "nan.wav": "NaN",
         "none.wav": "no samples",
@@ -89,11 +92,99 @@ def test_each_kind_of_bad_file_gets_its_reason(tmp_path):
             decoded(tmp_path / name)
 
 
+def fingerprint(path):
+    return recording.fingerprint_of(audio.from_file(str(path)))
+
+
+def stating(wav, size):
+    at = wav.index(b"data") + 4
+    return wav[:at] + struct.pack("<I", size) + wav[at + 4 :]
+
+
+TAGS = b"LIST" + struct.pack("<I", 9000) + b"INFO".ljust(9000, b"x")
+
+
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT", "PCM_U8"])
+@pytest.mark.parametrize("trailer", [b"", TAGS, TAGS + b"TAG".ljust(128, b"y")], ids=len)
+@pytest.mark.parametrize("stated", [0, 1200, 2**32 - 1, None])
+def test_a_wav_is_read_whole_whatever_size_it_states(tmp_path, subtype, trailer, stated):
+    path = write(tmp_path / "a.wav", np.c_[tone(440, 1), tone(900, 1)], subtype=subtype)
+    expected, wav = decoded(path), path.read_bytes()
+    path.write_bytes((wav if stated is None else stating(wav, stated)) + trailer)
+    np.testing.assert_array_equal(decoded(path), expected)
+
+
+def test_a_wav_whose_size_wrapped_at_4_gib(tmp_path):
+    path = write(tmp_path / "a.wav", np.zeros((10, 8)), subtype="DOUBLE")
+    with path.open("r+b") as file:
+        file.seek(2**32, 2)  # a hole, which takes no room on the disk
+        file.write(TAGS)
+    (part,) = audio.containers.hidden_parts(str(path))
+    with audio._open_part(str(path), part) as samples:
+        assert samples.frames == 10 + 2**32 // 64
+
+
+@pytest.mark.parametrize("name", ["a.ogg", "a.wav"])
+def test_files_joined_end_to_end_are_both_read(tmp_path, name):
+    second = np.c_[tone(900, 1, 16_000), tone(900, 1, 16_000)]
+    parts = [write(tmp_path / name, *x).read_bytes() for x in ((tone(440, 1),), (second, 16_000))]
+    (tmp_path / name).write_bytes(parts[0] + parts[1] + parts[0])
+    peaks = [peak_hz(third) for third in decoded(tmp_path / name).reshape(3, RATE)]
+    assert peaks == pytest.approx([440, 900, 440], abs=1)
+
+
+def test_a_channel_wired_backwards_is_turned_over_and_others_are_not(tmp_path):
+    one, other = tone(440, 10), tone(900, 10)
+    for channels, expected in [
+        ((one, -one), one),
+        ((one, 0.1 * other - one), one - 0.05 * other),
+        ((0 * one, one, -one), one * 2 / 3),
+        ((one, -other), (one - other) / 2),
+    ]:
+        path = write(tmp_path / "a.wav", np.stack(channels, 1), subtype="FLOAT")
+        np.testing.assert_allclose(decoded(path), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [(f"a.{suffix}", "aac") for suffix in ("m4a", "aac", "MP4", "3gp", "mov")]
+    + [("a.webm", "libopus"), ("a.mkv", "ac3")],
+)
+def test_phone_and_video_formats(tmp_path, name, codec):
+    sound = np.tile(tone(440, 3, 48_000, noise=0), (2, 1))
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, 48_000)
+        frame = av.AudioFrame.from_ndarray(sound, "fltp", "stereo")
+        frame.sample_rate, frame.pts = 48_000, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    assert audio.find_files(tmp_path) == [name]
+    result = decoded(tmp_path / name)
+    assert (len(result) / RATE, result.std()) == pytest.approx((3, sound.std()), rel=0.03)
+    assert peak_hz(result) == pytest.approx(440, abs=1)
+    assert audio.stated_seconds(str(tmp_path / name)) == pytest.approx(3, rel=0.5)
+
+
+def test_a_playlist_does_not_open_other_files(tmp_path):
+    write(tmp_path / "b.wav", tone(440))
+    (tmp_path / "a.m4a").write_text("ffconcat version 1.0\nfile b.wav\n")
+    with pytest.raises(audio.BadAudioError, match="not audio"):
+        decoded(tmp_path / "a.m4a")
+
+
+def test_silence_is_told_from_quiet_sound_and_from_a_click():
+    rows = np.zeros((6, RATE), np.float32)
+    rows[1], rows[2, 7], rows[3, :80] = 2.4e-4, 0.5, tone(440, 0.01)
+    rows[4], rows[5, :2000] = 2e-4 * tone(440, 1), tone(440, 0.25)
+    assert silence.activity(rows, RATE).tolist() == [0, 0, 1, 1, 2, 2]
+    activities, owners = np.array([2, 1, 0, 1, 0, 0], np.int8), np.array([0, 0, 0, 1, 1, 2])
+    assert silence.voters(activities, owners).tolist() == [1, 0, 0, 1, 0, 1]
+
+
 def test_a_fingerprint_follows_the_samples_and_not_the_file(tmp_path):
     sound = (tone(440) * 30_000).astype(np.int16)
     paths = write(tmp_path / "a.wav", sound), write(tmp_path / "b.flac", np.stack([sound] * 2, 1))
-    first, second = (audio.fingerprint_of(str(path)) for path in paths)
-    assert first == second != audio.fingerprint_of(str(write(tmp_path / "c.wav", sound[1:])))
+    first, second = (fingerprint(path) for path in paths)
+    assert first == second != fingerprint(write(tmp_path / "c.wav", sound[1:]))
 
 
 def cut(total, block, length, hop, group=None):

@@ -1,32 +1,91 @@
-import functools
 import hashlib
 import http.server
 import threading
+import time
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from ascjax import UserError
 from ascjax.data.fetch import Archive, catalogue, fetch
+from ascjax.data.layouts import load_dataset
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    """Serves files by range, after acting out the server's list of troubles."""
+
+    def do_GET(self):
+        self.server.requests.append((time.monotonic(), self.headers))
+        trouble = self.server.troubles.pop(0) if self.server.troubles else None
+        start = 0 if trouble == "no ranges" else int(self.headers.get("Range", "bytes=0-")[6:-1])
+        body = (self.server.folder / self.path[1:]).read_bytes()[start:]
+        self.send_response(429 if trouble == "busy" else 206 if start else 200)
+        self.send_header("Retry-After", "1")
+        self.send_header("Content-Length", "0" if trouble == "busy" else str(len(body)))
+        self.end_headers()
+        self.wfile.write(body[: {"busy": 0, "drop": len(body) // 2}.get(trouble)])
+
+
+def archive_of(folder, name, members):
+    with zipfile.ZipFile(folder / "records/1/files" / name, "w") as archive:
+        for member, content in members.items():
+            archive.writestr(member, content)
+    data = (folder / "records/1/files" / name).read_bytes()
+    return Archive("1", name, len(data), hashlib.md5(data).hexdigest())
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    """A loopback server's address, and its two archives."""
+def site(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    (folder := tmp_path / "site/records/1/files").mkdir(parents=True)
-    archives = []
-    for name, member in {"meta.zip": "set/meta.csv", "audio.zip": "set/audio/1.wav"}.items():
-        with zipfile.ZipFile(folder / name, "w") as archive:
-            archive.writestr(member, name)
-        data = (folder / name).read_bytes()
-        archives.append(Archive("1", name, len(data), hashlib.md5(data).hexdigest()))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "site")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
-        threading.Thread(target=site.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{site.server_port}", archives
+    (tmp_path / "site/records/1/files").mkdir(parents=True)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        site.folder, site.troubles, site.requests = tmp_path / "site", [], []
+        site.address = f"http://127.0.0.1:{site.server_port}"
+        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
+        yield site
         site.shutdown()
+
+
+@pytest.fixture
+def server(site):
+    """A loopback server's address, and its two archives."""
+    members = {"meta.zip": "set/meta.csv", "audio.zip": "set/audio/1.wav"}
+    return site.address, [archive_of(site.folder, x, {path: x}) for x, path in members.items()]
+
+
+def test_a_busy_server_and_dropped_connections_lose_nothing(site, tmp_path):
+    content = bytes(range(256)) * 4000
+    archive = archive_of(site.folder, "a.zip", {"set/audio/1.wav": content})
+    site.troubles += ["busy", "drop", "drop", "no ranges"]
+    fetch([archive], tmp_path / "out", site.address)
+    assert (tmp_path / "out/audio/1.wav").read_bytes() == content
+    times, headers = zip(*site.requests, strict=True)
+    assert times[1] - times[0] >= 1 and headers[0]["User-Agent"].startswith("ascjax")
+    assert 0 < int(headers[2]["Range"][6:-1]) < int(headers[3]["Range"][6:-1])
+
+
+def test_archives_with_no_wrapper_give_a_usable_folder_and_an_old_one_is_mended(site, tmp_path):
+    row = "filename_audio\tscene_label\naudio/1.wav\tbus"
+    lists = {"meta.csv": row, "evaluation_setup/fold1_train.csv": row}
+    archives = [
+        archive_of(site.folder, "audio-visual.meta.zip", lists),
+        archive_of(site.folder, "audio-visual.audio.zip", {"audio/1.wav": "x"}),
+    ]
+    fetch(archives, out := tmp_path / "out", site.address)
+    for name in ("audio/1.wav", "evaluation_setup/fold1_train.csv"):
+        (out / name).rename(out / name.partition("/")[2])
+    fetch(archives, out, site.address)
+    dataset = load_dataset(out)
+    assert dataset.clips["split"].tolist() == ["train"] and len(site.requests) == 2
+    assert Path(dataset.paths()[0]).read_text() == "x"
+
+
+def test_someone_elses_folder_is_not_filled(server, tmp_path):
+    (tmp_path / "meta.csv").write_text("mine")
+    with pytest.raises(UserError, match="would be overwritten"):
+        fetch(server[1], tmp_path, server[0])
 
 
 def test_a_failed_download_goes_on_from_the_finished_archives(server, tmp_path, capsys):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ascjax import UserError
 from ascjax.data import splits
 from ascjax.data.layouts import load_dataset
-from ascjax.data.loader import Order, balancing_weights
+from ascjax.data.loader import Order, balancing_weights, capped_weights
 
 
 def touch(folder, *names):
@@ -72,7 +72,51 @@ def test_a_manifests_own_split_holds_whatever_its_name(tmp_path):
 @pytest.mark.parametrize("large", range(5))
 def test_a_large_recording_stays_in_training(large):
     groups = np.repeat(np.arange(5), [80 if group == large else 5 for group in range(5)])
-    assert splits.stratified_groups(0 * groups, groups, 0.2).sum() == 20
+    lots = np.where(np.arange(5) == large, 0, 0.5)
+    assert splits.drawn_groups(0 * groups, groups, lots, 0.2).sum() == 5
+
+
+def made_split(folder, **columns):
+    clips = splits.given_split(load_dataset(folder), None).assign(**columns)
+    return splits.complete_split(clips, 0.1).set_index("filename")["split"]
+
+
+@pytest.mark.parametrize(
+    "form", ["rec{:03}_{:03}", "Take {} ({})", "walk{}-part{}", "rec{0}_{1}0_{1}9", "{}.{}s"]
+)
+def test_pieces_of_one_recording_stay_on_one_side(tmp_path, form):
+    names = {
+        f"{'ab'[take % 2]}/{form.format(take, piece)}.wav": take
+        for take in range(24)
+        for piece in range(1, 6)
+    }
+    sides = made_split(touch(tmp_path, *names))
+    assert (sides.groupby(names).nunique() == 1).all()
+    assert {name[0] for name in sides.index[sides == "test"]} == {"a", "b"}
+
+
+def test_numbered_clips_still_split_and_keep_their_sides_as_more_come(tmp_path):
+    names = [f"{label}/{label}_{n:03}.wav" for label in ("dog", "cat") for n in range(400)]
+    before = made_split(touch(tmp_path, *names, "dog/other_1.wav", "dog/stray.wav"))
+    assert (before == "test").mean() == pytest.approx(0.2, abs=0.04)
+    after = made_split(touch(tmp_path, "cat/a.wav", "dog/dog_400.wav", "ant/1.wav", "ant/2.wav"))
+    assert after[before.index].equals(before)
+
+
+def test_clips_that_a_donor_knows_train_and_the_others_test(tmp_path):
+    touch(tmp_path, *(f"{label}/{n:02}.wav" for label in ("known", "new") for n in range(20)))
+    sides = made_split(tmp_path, seen=np.arange(40) < 16)
+    assert (sides[:20] == "test").tolist() == [False] * 16 + [True] * 4
+    assert 1 <= (sides[20:] == "test").sum() <= 10
+
+
+def test_no_clip_or_class_swamps_the_rest():
+    owners = np.repeat(np.arange(119), [10_800] + [10] * 118)
+    weights = capped_weights(owners[:, None] % 4, owners)
+    assert weights[owners == 0].sum() == pytest.approx(50) and (weights[owners > 0] == 1).all()
+    labels = np.repeat([0, 1, 2], [900, 10, 20])
+    weights = capped_weights(labels[:, None], np.arange(930))
+    assert np.bincount(labels, weights) == pytest.approx([100, 10, 20])
 
 
 def test_tau_2020(real_data):
@@ -115,13 +159,16 @@ def test_audioset_keeps_the_clips_that_are_there(real_data, tmp_path, capsys):
 def test_a_made_split_is_stratified_and_keeps_recordings_together(real_data):
     clips = splits.complete_split(splits.given_split(load_dataset(real_data / "esc10"), None), 0.1)
     assert splits.straddling(clips) == []
-    assert clips[clips["split"] == "test"].groupby("label").size().between(6, 10).all()
+    assert clips[clips["split"] == "test"].groupby("label").size().between(2, 16).all()
+    assert (clips["split"] == "test").mean() == pytest.approx(0.2, abs=0.05)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1), st.floats(0.05, 0.9))
 def test_groups_stay_whole_and_every_class_keeps_a_training_clip(rows, fraction):
     labels, groups = np.array(rows).T
-    chosen = splits.stratified_groups(labels, groups, fraction)
+    labels, groups = (np.unique(x, return_inverse=True)[1] for x in (labels, groups))
+    lots = np.random.default_rng(0).random(groups.max() + 1)
+    chosen = splits.drawn_groups(labels, groups, lots, fraction)
     assert not set(groups[chosen]) & set(groups[~chosen])
     assert set(labels[~chosen]) == set(labels)
 

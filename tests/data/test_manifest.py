@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascjax import UserError
-from ascjax.data import manifest
+from ascjax.data import csv_text
 from ascjax.data.dataset import label_names
 from ascjax.data.layouts import load_dataset
 
@@ -70,8 +70,15 @@ def test_labels_that_differ_only_in_case_are_refused(tmp_path):
         label_names(load(tmp_path, "filename,label\na.wav,Park\nb.wav,park"), False)
 
 
+def test_a_value_saved_in_two_ways_is_one_value(tmp_path):
+    rows = "a.wav;1;1;Park;0.5", "b.wav;1.0;1.0;park;0.50", "c.wav;01;1,0;PARK;2.0"
+    clips = load(tmp_path, "\n".join(["filename;label;fold;location;gain", *rows]))
+    assert (clips["fold"].tolist(), clips["label"].tolist()) == (["1"] * 3, ["1", "1", "01"])
+    assert clips["location"].nunique() == 1 and clips["gain"].tolist() == ["0.5", "0.50", "2.0"]
+
+
 def test_the_row_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "MAX_ROWS", 2)
+    monkeypatch.setattr(csv_text, "MAX_ROWS", 2)
     with pytest.raises(UserError, match="limit of 2 rows"):
         load(tmp_path, CLEAN)
 

@@ -8,7 +8,8 @@ import pytest
 
 from ascjax import UserError
 from ascjax.config import Audio
-from ascjax.data import segments, store
+from ascjax.data import cache, demo, segments, store
+from ascjax.data.clips import Clip
 from tests.support import RATE, tone, write
 
 
@@ -20,7 +21,9 @@ def paths(tmp_path):
 
 @pytest.fixture
 def opened(paths, tmp_path):
-    return lambda: store.open_store(paths, tmp_path, Audio(RATE, 0.5), tmp_path / "cache")
+    return lambda: store.open_store(
+        list(map(Clip, paths)), tmp_path, Audio(RATE, 0.5), tmp_path / "cache"
+    )
 
 
 def audio_of(data, clip):
@@ -33,7 +36,7 @@ def test_quiet_audio_keeps_sixteen_bits_and_is_decoded_once(opened, capsys):
         results = [future.result() for future in [pool.submit(opened) for _ in range(2)]]
     for data in results:
         np.testing.assert_allclose(audio_of(data, 0), tone(300, 1.0) * 1e-3, atol=1e-8)
-    assert capsys.readouterr().err.count("Decoding 2 files") == 1
+    assert capsys.readouterr().err.count("Decoding 2 clips") == 1
 
 
 def test_an_edit_is_noticed_even_with_its_size_and_time_kept(opened, paths, tmp_path):
@@ -66,9 +69,30 @@ def test_a_full_disk_leaves_nothing_behind(opened, tmp_path, monkeypatch):
         opened()
 
 
-def test_clearing_the_cache_spares_other_files(opened, tmp_path):
+@pytest.mark.parametrize("name", ["levels.i16", "index.npz", "about.json"])
+@pytest.mark.parametrize("share", [0, 0.9])
+def test_a_store_that_is_cut_short_is_built_again(opened, tmp_path, name, share):
     opened()
-    mine = write(tmp_path / "cache/audio/mine/1.wav", tone(440))
-    assert "8000 Hz" in store.describe_cache(tmp_path / "cache")[0][0]
-    store.clear_cache(tmp_path / "cache")
-    assert store.describe_cache(tmp_path / "cache") == [] and mine.exists()
+    (path,) = tmp_path.glob(f"cache/audio/*/*/{name}")
+    os.truncate(path, int(share * path.stat().st_size))
+    assert len(cache.describe_cache(tmp_path / "cache")) == 1
+    np.testing.assert_allclose(audio_of(opened(), 1), tone(900, 0.5), atol=1e-5)
+
+
+def test_a_cache_that_cannot_be_written_names_the_flag(opened, tmp_path):
+    (tmp_path / "cache").touch()  # No permission would stop root, but a file in the way does.
+    with pytest.raises(UserError, match="--cache_dir"):
+        opened()
+
+
+def test_clearing_the_cache_spares_other_files(opened, tmp_path, monkeypatch):
+    root = tmp_path / "cache"
+    opened()
+    monkeypatch.setattr(demo, "_CLIPS_PER_SCENE", 1)
+    demo.demo_scenes(root)
+    names = "audio/mine/1.wav", "demo-scenes/park/01.wav", "compiled-programs/1.wav"
+    mine = {write(root / name, tone(440)) for name in names}
+    assert "8000 Hz" in cache.describe_cache(root)[0][0]
+    cache.clear_cache(root)
+    assert cache.describe_cache(root) == []
+    assert {x for x in root.rglob("*") if x.is_file() and x.suffix != ".lock"} == mine

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from sklearn import metrics as reference
 
+from ascjax.evaluation import tables
 from ascjax.evaluation.metrics import metrics_of, summarize
 from ascjax.evaluation.paired import paired_difference
 from ascjax.evaluation.report import write_report
@@ -61,7 +62,17 @@ def test_the_interval_resamples_locations_and_not_clips():
         return result["clip"]["accuracy"]["interval"]
 
     assert interval([str(i) for i in range(100)]) == pytest.approx([0.4, 0.6], abs=0.015)
-    assert interval([str(i // 50) for i in range(100)]) == [0, 1]
+    assert interval([str(i // 10) for i in range(100)]) == pytest.approx([0.2, 0.8])
+    assert interval([str(i // 12) for i in range(100)]) is None
+
+
+def test_every_table_names_an_untested_class_and_a_missing_interval():
+    scores = scores_of([True, False], ("a", "owl"))
+    metrics = metrics_of(scores)
+    paired = tables.paired_table(paired_difference([scores], [scores]), "x", "y")
+    for table in (tables.overall_table(metrics), *tables.group_tables(metrics), paired):
+        assert "not in these scores: owl" in table.note
+    assert paired.rows[0][-1] == "none" and "the data has 2" in paired.note
 
 
 def test_users_text_stays_text(tmp_path):

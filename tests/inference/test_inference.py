@@ -9,13 +9,15 @@ import onnxruntime
 import pytest
 
 import ascjax
-from ascjax import UserError
+from ascjax import UserError, outputs
 from ascjax.evaluation.scores import load_scores
-from ascjax.inference.classifier import Classifier, Timeline
+from ascjax.inference.classifier import Classifier
 from ascjax.inference.export import export
-from ascjax.inference.saved import SavedModel, load_model
+from ascjax.inference.prediction import Timeline, label_of
+from ascjax.inference.saved import SavedModel, load_model, save_model
 from ascjax.models.network import variable_shapes
 from ascjax.ops import staging
+from ascjax.ops.program_cache import drop_damaged_programs
 from tests.support import RATE, tiny, tone, write, write_classes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -68,8 +70,36 @@ def test_a_timeline_follows_the_scene_with_no_new_compilation(trained):
 
 def test_smoothing_averages_neighbours():
     spans = np.array([[0.0, 1], [1, 2], [2, 3], [3, 4]])
-    smooth = Timeline(spans, np.array([[0.0], [6], [0], [0]])).smoothed(2)
-    np.testing.assert_allclose(smooth.probabilities[:, 0], [3, 2, 2, 0])
+    for silent, expected in (([0, 0, 0, 0], [3, 2, 2, 0]), ([0, 1, 0, 0], [0, 6, 0, 0])):
+        timeline = Timeline(spans, np.array([[0.0], [6], [0], [0]]), np.array(silent, bool))
+        np.testing.assert_allclose(timeline.smoothed(2).probabilities[:, 0], expected)
+
+
+def test_digital_silence_has_no_vote_and_gets_no_label(trained):
+    model, sound = ascjax.load([trained, trained]), tone(900, 0.72, 16_000)
+    clean, padded, silent = model.predict_many(
+        [sound, np.pad(sound, (0, 80_000)), 0 * sound], 16_000
+    )
+    np.testing.assert_allclose(padded.probabilities, clean.probabilities, atol=1e-4)
+    np.testing.assert_allclose(padded.embedding, clean.embedding, atol=1e-2)
+    assert (padded.label, padded.reason) == padded.window_answer(2) == ("mid", None)
+    assert (silent.label, silent.reason) == padded.window_answer(3) == (None, "silent")
+    assert silent.probabilities.sum() == pytest.approx(1)
+
+
+def test_several_clips_are_not_taken_for_channels(trained, tones):
+    model, clips = ascjax.load(trained), [tone(300), tone(2400)] * 14
+    for batch in (clips[:2], np.stack(clips), np.stack(clips)[..., None], [tones / "low/1.wav"]):
+        with pytest.raises(UserError, match="predict_many"):
+            model.predict(batch, RATE)
+    assert [x.label for x in model.predict_many(np.stack(clips), RATE)] == ["low", "high"] * 14
+    assert [x.label for x in model.predict_many([tones / "mid/1.wav"])] == ["mid"]
+    assert model.predict(np.tile(clips[0][:, None], 28), RATE).label == "low"
+
+
+def test_a_multi_label_answer_is_every_class_over_the_threshold_or_none():
+    assert label_of(np.array([0.6, 0.12, 0.9]), "abc", multi_label=True) == "c;a"
+    assert label_of(np.array([0.1, 0.12, 0.0]), "abc", multi_label=True) is None
 
 
 def test_an_ensemble_matches_labels_by_name_across_rates(trained):
@@ -106,6 +136,7 @@ def test_the_branches_latents_sum_to_the_whole(trained):
 def test_exports_take_any_batch_and_carry_their_labels(config, suffix, tmp_path):
     model, path = Classifier([random_model(config)]), tmp_path / f"model.{suffix}"
     export(model, path)
+    outputs.claim_file(path, "export")  # It knows its own output again.
     audio = np.stack([tone(hz, 0.24) for hz in (200, 500, 900, 1500, 3000)])
     if suffix == "onnx":
         session = onnxruntime.InferenceSession(path)
@@ -129,7 +160,36 @@ def test_a_damaged_or_newer_model_gets_a_message(trained, tmp_path):
         ascjax.load(folder)
 
 
-@pytest.mark.parametrize("name", ["fusion", "resnext", "compact", "texture"])
+@pytest.mark.parametrize("has_checksum", [True, False])
+@pytest.mark.parametrize("damage", [b"\0", b"\xff", "label"])
+def test_damage_that_leaves_a_model_readable_is_found(damage, has_checksum, tmp_path):
+    save_model(random_model(tiny(model__head=(256,))), folder := tmp_path / "model")
+    description = json.loads((folder / "model.json").read_text())
+    if not has_checksum:
+        del description["checksum"]
+    (folder / "model.json").write_text(json.dumps(description, indent=1), newline="\r\n")
+    assert len(load_model(folder).labels) == 3
+    if damage == "label":
+        (folder / "model.json").write_text(json.dumps(description | {"labels": ["high", "low"]}))
+    else:
+        with (folder / "weights.safetensors").open("r+b") as file:
+            file.seek(-16_000, 2)
+            file.write(4096 * damage)
+    with pytest.raises(UserError, match="damaged"):
+        load_model(folder)
+
+
+def test_a_compiled_program_that_is_cut_short_is_dropped(trained, cache, tmp_path):
+    whole = max((cache / "compiled-programs").glob("*-cache"), key=lambda x: x.stat().st_size)
+    for name in ("whole-cache", "cut-cache"):
+        shutil.copyfile(whole, tmp_path / name)
+    drop_damaged_programs(tmp_path)
+    (tmp_path / "cut-cache").write_bytes(whole.read_bytes()[:500])
+    drop_damaged_programs(tmp_path)
+    assert [path.name for path in tmp_path.glob("*-cache")] == ["whole-cache"]
+
+
+@pytest.mark.parametrize("name", ["fusion", "resnext", "compact", "texture", "gabor"])
 def test_models_of_format_1_give_the_answers_they_gave(name):
     expected = json.loads((FIXTURES / "format1/expected.json").read_text())[name]
     result = ascjax.load(FIXTURES / "format1" / name).predict(tone(600), RATE)

@@ -9,10 +9,10 @@ import ascjax
 from ascjax.frontends.views import Views, views_of
 from ascjax.models.fusion import FactorizedBilinear
 from ascjax.models.layers import Mode
-from ascjax.models.network import build, variable_shapes
+from ascjax.models.network import build, initial_variables, variable_shapes
 from ascjax.ops import backend
 from ascjax.workflows.describe import describe
-from tests.support import assert_close
+from tests.support import PITCHES, assert_close, tiny, tone
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,18 @@ def test_mfb_matches_its_formula_and_has_finite_gradients_at_zero(float64):
     )
     grads = jax.grad(lambda v: layer.apply(v, a, b).sum())(jax.tree.map(jnp.zeros_like, variables))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(grads))
+
+
+def test_the_gabor_layer_hears_the_same_at_any_recording_level():
+    config = tiny("waveform", model__first_layer="gabor", model__dropout=0)
+    variables = initial_variables(config, 3, jax.random.key(0))
+    audio = np.stack([tone(hz, 0.24) for hz in PITCHES.values()])
+    run = jax.jit(
+        lambda x: build(config, 3, Mode(True)).apply(variables, Views(x, None), mutable=True)
+    )
+    loud, quiet = (run(level * audio)[0][1] for level in (1, 1e-3))
+    assert loud.std(axis=0).mean() > 0.3
+    assert_close(quiet, np.asarray(loud), 0.01)
 
 
 WORKSHOP = ascjax.recipe("fusion_workshop").override({"model.dropout": 0})

@@ -1,9 +1,11 @@
+import csv
 import json
 import shutil
 
 import jax
 import numpy as np
 import pytest
+import soundfile
 
 import ascjax
 from ascjax import UserError
@@ -11,7 +13,7 @@ from ascjax.evaluation.calibration import fit_temperature
 from ascjax.inference.saved import load_model
 from ascjax.ops import backend, runtime
 from ascjax.training import workdir
-from tests.support import tiny, tone, write, write_classes
+from tests.support import RATE, TESTS, tiny, tone, write, write_classes
 
 
 def weights(folder):
@@ -24,7 +26,7 @@ def history(folder):
 
 def test_a_run_learns_and_leaves_its_files(trained):
     metrics = json.loads((trained / "metrics.json").read_text())
-    assert (metrics["clip"]["count"], metrics["segment"]["count"]) == (6, 18)
+    assert (metrics["clip"]["count"], metrics["segment"]["count"]) == (TESTS, 3 * TESTS)
     assert metrics["clip"]["accuracy"] == 1 and metrics["train_segments_per_second"] > 0
     assert [line["epoch"] for line in history(trained)] == [1, 2, 3, 4, 5, 6]
     (events,) = (trained / "tensorboard").iterdir()
@@ -38,7 +40,7 @@ def test_resident_and_streamed_data_train_alike(trained, tones, tmp_path):
 
 def test_a_finished_run_is_kept_and_another_is_refused(trained, tones, tmp_path):
     written = (trained / "model/model.json").stat().st_mtime_ns
-    assert ascjax.train(tiny(), tones, trained)["clip"]["count"] == 6
+    assert ascjax.train(tiny(), tones, trained)["clip"]["count"] == TESTS
     with pytest.raises(UserError, match=r"train\.epochs was 6 and is now 7"):
         ascjax.train(tiny(train__epochs=7), tones, trained)
     edited = shutil.copytree(tones, tmp_path / "edited")
@@ -60,7 +62,7 @@ def test_a_run_with_a_file_missing_is_not_wiped(trained, tones, tmp_path):
 
 def test_someone_elses_folder_is_not_overwritten(tones, tmp_path):
     (tmp_path / "config.json").write_text("mine")
-    with pytest.raises(UserError, match="not an ascjax run"):
+    with pytest.raises(UserError, match="would be overwritten"):
         ascjax.train(tiny(), tones, tmp_path)
 
 
@@ -107,7 +109,7 @@ def test_validation_picks_the_epoch_and_the_temperature(tones, tmp_path):
     model = load_model(tmp_path)
     kernel = model.variables["params"]["output"]["kernel"]
     np.testing.assert_array_equal(kernel, kernel.astype(np.float16))
-    assert len(model.seen) == 24
+    assert len(model.seen) == 30 - TESTS
     again = ascjax.evaluate(tmp_path, tones)
     assert again["segment"] == pytest.approx(metrics["segment"], abs=1e-5)
 
@@ -130,9 +132,11 @@ def test_bad_files_are_all_named_and_skipped_only_on_request(tones, tmp_path):
     data = shutil.copytree(tones, tmp_path / "data")
     (data / "low/empty.wav").touch()
     (data / "mid/voice.m4a").write_text("x")
-    with pytest.raises(UserError, match=r"(?s)empty\.wav is empty.*voice\.m4a is M4A"):
+    with pytest.raises(UserError, match=r"(?s)empty\.wav is empty.*voice\.m4a is not audio"):
         ascjax.train(tiny(), data, tmp_path / "run")
-    assert ascjax.train(tiny(), data, tmp_path / "run", skip_bad_files=True)["clip"]["count"] == 6
+    assert (
+        ascjax.train(tiny(), data, tmp_path / "run", skip_bad_files=True)["clip"]["count"] == TESTS
+    )
 
 
 def test_a_copy_of_a_training_clip_is_not_scored(tmp_path):
@@ -140,6 +144,81 @@ def test_a_copy_of_a_training_clip_is_not_scored(tmp_path):
     write_classes(tmp_path / "data/test", clips=2)
     config = tiny(train__batch_size=11)  # odd, and more than the nine segments
     assert ascjax.train(config, tmp_path / "data", tmp_path / "run")["clip"]["count"] == 3
+
+
+def test_spans_train_and_score_as_the_same_audio_cut_into_files(trained, tones, tmp_path):
+    rows = list(csv.DictReader((trained / "split.csv").read_text().splitlines()))
+    write(
+        tmp_path / "long.wav",
+        np.concatenate([soundfile.read(tones / x["filename"])[0] for x in rows]),
+    )
+    lines = [
+        f"long.wav,{0.72 * i:.2f},{0.72 * (i + 1):.2f},{x['label']},{x['split']}"
+        for i, x in enumerate(rows)
+    ]
+    (tmp_path / "spans.csv").write_text("\n".join(["filename,start,end,label,split", *lines]))
+    metrics = ascjax.train(tiny(), tmp_path / "spans.csv", tmp_path / "run")
+    assert weights(tmp_path / "run") == weights(trained)
+    for scored in (metrics, ascjax.evaluate(trained, tmp_path / "spans.csv")):
+        assert scored["segment"] == pytest.approx(
+            ascjax.evaluate(trained, tones)["segment"], abs=1e-5
+        )
+    assert (tmp_path / "run/predictions.csv").read_text().startswith("filename,start,end,label,")
+
+
+def test_padding_is_not_learned_but_a_class_of_silence_is(trained, tones, tmp_path):
+    for path in tones.rglob("*.wav"):
+        write(
+            tmp_path / "data" / path.relative_to(tones), np.pad(soundfile.read(path)[0], (0, 9600))
+        )
+    metrics = ascjax.train(tiny(), tmp_path / "data", tmp_path / "padded")
+    assert weights(tmp_path / "padded") == weights(trained)
+    assert metrics["segment"]["count"] == 3 * TESTS
+    shutil.rmtree(tmp_path / "data/mid")
+    for number in range(10):
+        write(tmp_path / f"data/muted/{number}.wav", np.zeros(6000 + number))
+    ascjax.train(tiny(), tmp_path / "data", tmp_path / "muted")
+    assert ascjax.load(tmp_path / "muted").predict(np.zeros(4000), RATE).label == "muted"
+
+
+def test_a_manifests_validation_split_calibrates_and_joined_labels_are_refused(tones, tmp_path):
+    def listed(label):
+        sides = ["validation", "test", *["train"] * 8]
+        rows = [f"{x},{label or x.parent.name},{sides[int(x.stem)]}" for x in tones.rglob("*.wav")]
+        (tmp_path / "list.csv").write_text("\n".join(["filename,label,split", *rows]))
+        return tmp_path / "list.csv"
+
+    with pytest.raises(UserError, match="'a;b'. Set --config.train.multi_label"):
+        ascjax.train(tiny(), listed("a;b"), tmp_path / "run")
+    with pytest.raises(UserError, match="calibrate needs validation"):
+        ascjax.train(tiny(train__calibrate=True), tones, tmp_path / "run")
+    ascjax.train(tiny(train__calibrate=True), listed(None), tmp_path / "run")
+    assert load_model(tmp_path / "run").temperature < 0.9
+
+
+def test_a_full_disk_is_one_message_and_the_same_command_resumes(
+    trained, tones, tmp_path, monkeypatch
+):
+    usage = shutil.disk_usage(tmp_path)
+
+    def filling(_):
+        return usage._replace(free=0) if (tmp_path / "checkpoints/3").exists() else usage
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="is full"):
+        patch.setattr(shutil, "disk_usage", filling)
+        ascjax.train(tiny(train__checkpoint_seconds=0), tones, tmp_path)
+    ascjax.train(tiny(), tones, tmp_path)
+    assert weights(tmp_path) == weights(trained)
+
+
+def test_a_run_too_large_for_the_memory_is_refused(tones, tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "device_memory", lambda: 1e8)
+    for changes, name in (
+        ({"model__head": (9000, 9000)}, "model.head"),
+        ({"train__batch_size": 60_000}, "batch_size"),
+    ):
+        with pytest.raises(UserError, match=f"Lower .*{name}"):
+            ascjax.train(tiny(**changes), tones, tmp_path)
 
 
 def test_accelerators_refuse_a_batch_that_does_not_divide():

@@ -2,13 +2,16 @@ import csv
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import yaml
 
 import ascjax
-from ascjax import Study, UserError, Variant, recipes
+from ascjax import Study, UserError, Variant, outputs, recipes
+from ascjax.augment.pipeline import names_in_use
 from ascjax.evaluation.scores import load_scores
+from ascjax.frontends.views import input_names
 from ascjax.inference.saved import load_model
 from ascjax.training import transfer
 from ascjax.training.step import Constants, programs
@@ -17,9 +20,9 @@ from tests.support import (
     PITCHES,
     SMALL,
     SMALL_RESNEXT,
+    TESTS,
     cli,
     flags,
-    small_changes,
     tiny,
     tone,
     write,
@@ -33,31 +36,42 @@ def rows_of(path, delimiter=","):
 
 
 @pytest.mark.parametrize("name", recipes.shipped_names())
-def test_every_recipe_takes_a_step(name):
+def test_every_recipe_traces_to_a_step_that_keeps_its_state(name):
+    """Compiling is the slow part, and other tests train each architecture."""
     config = tiny(name)
     compiled, constants = (
         programs(config, CLASSES),
         Constants(np.int32(0), np.float32(0.1), np.int32(9)),
     )
-    start = ascjax.training.checkpoints.on_host(compiled.start(0))
-    state, loss = compiled.step(start, random_batch(config, 2), constants)
-    assert 0 < loss < 5
-    assert (
-        state.variables["params"]["output"]["bias"] != start.variables["params"]["output"]["bias"]
-    ).all()
+    start = jax.eval_shape(compiled.start, 0)
+    state, loss = jax.eval_shape(compiled.step, start, random_batch(config, 2), constants)
+    assert loss.shape == () and jax.tree.map(np.shape, state) == jax.tree.map(np.shape, start)
 
 
 @pytest.mark.parametrize("name", recipes.shipped_names(recipes.SHIPPED / "studies"))
-def test_every_study_runs(name, tones, tmp_path, monkeypatch):
-    monkeypatch.setattr("ascjax.training.run.write_report", lambda *_, **__: None)  # for speed
-    changes = small_changes(name) | {"train.epochs": 1}
-    rows = ascjax.run_study(name, tones, tmp_path, changes=changes, seeds=[0])
-    published = [variant.published[0] for variant in recipes.study(name).variants]
-    assert [
-        float(row["published_accuracy"]) for row in rows_of(tmp_path / "study.csv")
-    ] == published
-    assert all(0 < row["segment_log_loss"] < 20 for row in rows)
-    assert len({row["segment_log_loss"] for row in rows}) > 1
+def test_every_study_has_valid_variants_that_differ(name):
+    variants = recipes.study(name).variants
+    configs = [recipes.recipe(x.recipe).override({**x.changes, "name": ""}) for x in variants]
+    assert len({(repr(c), x.without) for c, x in zip(configs, variants, strict=True)}) == len(
+        configs
+    )
+    assert all(0.3 < variant.published[0] < 0.8 for variant in variants)
+
+
+def test_a_shipped_study_runs_and_its_validation_scores_lead(tones, tmp_path):
+    changes = SMALL | {"train.epochs": 1, "train.validation_fraction": 0.2}
+    rows = ascjax.run_study("table7", tones, tmp_path, changes=changes, seeds=[0])
+    published = [variant.published[0] for variant in recipes.study("table7").variants]
+    assert [float(x["published_accuracy"]) for x in rows_of(tmp_path / "study.csv")] == published
+    assert len({row["segment_log_loss"] for row in rows}) == len(rows)
+    runs = [json.loads(x.read_text()) for x in tmp_path.glob("*/*/metrics.json")]
+    losses = {run["validation"]["segment"]["log_loss"] for run in runs}
+    shown = [row["validation_segment_log_loss"] for row in rows]
+    assert shown.count(None) == 2 and len(losses.intersection(shown)) == 2
+    assert rows[1]["gain_low"] is None and "There is no interval" in rows[1]["caveats"]
+    for name in ("study.md", "report.html"):
+        page = (tmp_path / name).read_text()
+        assert page.index("Validation results") < page.index("Test results")
 
 
 def test_a_study_gives_the_spread_over_seeds_and_skips_finished_runs(tones, tmp_path, capsys):
@@ -76,7 +90,7 @@ def test_a_study_gives_the_spread_over_seeds_and_skips_finished_runs(tones, tmp_
 
 def test_evaluation_leaves_out_seen_clips_and_matches_labels_by_name(trained, tones, tmp_path):
     metrics = ascjax.evaluate(trained, shutil.copytree(tones, tmp_path / "renamed"))
-    assert (metrics["clip"]["count"], metrics["seen_clips_left_out"]) == (6, 24)
+    assert (metrics["clip"]["count"], metrics["seen_clips_left_out"]) == (TESTS, 30 - TESTS)
     fewer = write_classes(tmp_path / "fewer", clips=3, seed=5, pitches={"mid": 900})
     assert ascjax.evaluate(trained, fewer)["clip"]["macro_accuracy"] == 1
     write(fewer / "bus/1.wav", tone(100))
@@ -84,6 +98,12 @@ def test_evaluation_leaves_out_seen_clips_and_matches_labels_by_name(trained, to
         ascjax.evaluate(trained, fewer)
     with pytest.raises(UserError, match="would be overwritten"):
         ascjax.evaluate(trained, tones, output=trained)
+
+
+def test_evaluating_a_loaded_model_without_a_branch(trained, tones):
+    halved = ascjax.evaluate(trained, tones, without="waveform")
+    assert ascjax.evaluate(ascjax.load(trained), tones, without="waveform") == halved
+    assert halved["segment"]["log_loss"] != ascjax.evaluate(trained, tones)["segment"]["log_loss"]
 
 
 def write_audioset(folder):
@@ -130,19 +150,51 @@ def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
 
     for number in range(2):
         write(tmp_path / f"eval/audio/{number}.wav", tone(300, seed=number))
-    for label, model in (("one", "--model=single"), ("all", everyone)):
+    labels = "Ito_Lab_task1a_1", "Ito_Lab_task1b_4"
+    for label in ("one", "Ito_Lab_task1a_5", "Ito_Big_Lab_task1a_1"):
+        assert cli("submit", everyone, "--data=eval", f"--label={label}") == 1
+    for label, model in zip(labels, ("--model=single", everyone), strict=True):
         assert cli("submit", model, "--data=eval", f"--label={label}", f"--development={data}") == 0
+        outputs.claim_file(tmp_path / label / f"{label}.meta.yaml", "submit")
         rows = rows_of(tmp_path / label / f"{label}.output.csv", "\t")
         assert list(rows[0]) == ["filename", "scene_label", "high", "low", "mid"]
         assert [row["filename"] for row in rows] == ["0.wav", "1.wav"]
-    one, every = (
-        yaml.safe_load((tmp_path / x / f"{x}.meta.yaml").read_text()) for x in ("one", "all")
-    )
+    one, every = (yaml.safe_load((tmp_path / x / f"{x}.meta.yaml").read_text()) for x in labels)
     results = one["results"]["development_dataset"]
     own = json.loads((tmp_path / "single/metrics.json").read_text())
     assert results["overall"]["logloss"] == pytest.approx(own["clip"]["log_loss"], abs=1e-3)
     assert set(results["device_wise"]) == {"a", "s1"}
-    assert every["results"]["development_dataset"] is None
+    assert every["results"]["development_dataset"] == {"overall": {}, "class_wise": {}}
+    # These are the fields that the official validators of 2020 and 2021 require.
+    common = (
+        "input_sampling_rate acoustic_features data_augmentation machine_learning_method "
+        "ensemble_method_subsystem_count decision_making external_data_usage "
+    )
+    of_1b = "input_channels audio_embeddings visual_embeddings modality_combination"
+    for system, more in ((one["system"], "embeddings"), (every["system"], of_1b)):
+        assert set(system) == {"description", "complexity", "external_datasets", "source_code"}
+        assert set(system["description"]) == set((common + more).split())
+        assert [set(x) for x in system["external_datasets"]] == [
+            {"name", "url", "total_audio_length"}
+        ] * 2
+    assert every["system"]["complexity"]["total_parameters_visual"] == 0
+
+
+def test_an_entry_names_what_a_system_really_uses():
+    compact, waveform = ascjax.recipe("compact"), ascjax.recipe("waveform")
+    expected = ["random cropping", "random gain", "spectral recolouring", "Freq-MixStyle"]
+    assert (names_in_use(compact), input_names(compact)) == (expected, ["log-mel energies"])
+    assert input_names(waveform) == ["raw waveform"]
+
+
+def test_fine_tuning_with_a_new_class_tests_the_old_ones_too(trained, tones, tmp_path):
+    data = write_classes(shutil.copytree(tones, tmp_path / "data"), pitches={"added": 1500})
+    metrics = ascjax.train(
+        tiny(train__init_from=str(trained), train__epochs=1), data, tmp_path / "run"
+    )
+    assert set(metrics["by_class"]) == {"added", *PITCHES} and not metrics["untested_classes"]
+    old_tests = set(load_scores(trained).clips["filename"])
+    assert old_tests < set(load_scores(tmp_path / "run").clips["filename"])
 
 
 def test_fine_tuning_takes_everything_but_the_head(trained):

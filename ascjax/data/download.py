@@ -1,0 +1,66 @@
+"""Downloads one large file from a busy server, over a connection that may drop."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from ascjax.errors import UserError
+
+_ATTEMPTS = 8
+_BACKOFF_SECONDS = 1.0
+_CHUNK_BYTES = 2**16
+
+
+def download(url: str, path: Path, size: int, md5: str, advance: Callable[[int], None]) -> None:
+    """Completes the file at `path`. Whatever has arrived stays there for the next attempt."""
+    path.touch()
+    advance(path.stat().st_size)
+    fruitless = 0
+    while (before := path.stat().st_size) < size:
+        try:
+            _append(url, path, advance)
+            break
+        except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError) as error:
+            fruitless = 0 if path.stat().st_size > before else fruitless + 1
+            if fruitless == _ATTEMPTS:
+                raise _failure(path, error) from error
+            time.sleep(_BACKOFF_SECONDS * fruitless)
+        except requests.RequestException as error:
+            raise _failure(path, error) from error
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "md5").hexdigest()
+    if found != md5:
+        path.unlink()
+        raise _failure(path, f"MD5 {found} is not the published {md5}.")
+
+
+def _append(url: str, path: Path, advance: Callable[[int], None]) -> None:
+    # Retry waits for as long as the server's Retry-After asks.
+    busy = (429, 500, 502, 503, 504)
+    retry = Retry(_ATTEMPTS, 0, 0, status_forcelist=busy, backoff_factor=_BACKOFF_SECONDS)
+    headers = {
+        "User-Agent": "ascjax (acoustic scene classification)",
+        "Accept-Encoding": "identity",
+    }
+    with requests.Session() as session, path.open("ab") as file:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(max_retries=retry))
+        headers |= {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
+        with session.get(url, headers=headers, stream=True, timeout=60) as response:
+            response.raise_for_status()
+            if response.status_code != requests.codes.partial_content:  # It starts over.
+                advance(-file.tell())
+                file.truncate(0)
+            for chunk in response.iter_content(_CHUNK_BYTES):
+                advance(file.write(chunk))
+
+
+def _failure(path: Path, cause: object) -> UserError:
+    return UserError(
+        f"Could not download {path.name}: {cause}\n"
+        "Run the same command again; it goes on from where it stopped."
+    )

@@ -1,0 +1,62 @@
+"""What file names say about clips: their city, device and fold, and which were cut from one."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+_CITIES = (
+    "amsterdam|barcelona|helsinki|lisbon|london|lyon|madrid|milan|paris|prague|stockholm|vienna"
+)
+# File names that carry metadata. A pattern counts only if it is common in the set.
+_COMMON = 0.1
+_NAME_PATTERNS = (
+    # TAU: scene-city-location-segment[-second]-device, or with a known city and no device.
+    r"[a-z_]+-(?P<location>(?P<city>[a-z_]+)-\d+)-\d+(?:-\d)?-(?P<device>[a-z]\d*)",
+    rf"[a-z_]+-(?P<location>(?P<city>{_CITIES})-\d+)-\d+(?:-\d)?",
+    r"(?P<recording>[ab]\d{3})_\d+_\d+",  # TUT 2016 and 2017
+    r"(?P<fold>[1-5])-(?P<recording>\d+)-[a-z](?:-\d+)?",  # ESC
+    r"(?P<recording>\d+)-\d-\d+-\d+",  # UrbanSound8K
+)
+# A stem and a piece's number, as in rec015_000, "rec015 (2)", rec015-part3 or rec015_12.5s.
+_PIECE = re.compile(
+    r"(.+?)(?:[\s_.-]+\(?|[\s_.-]*(?:part|seg(?:ment)?|chunk|piece|slice|clip)[\s_.-]*)"
+    r"(\d+(?:\.\d+)?)m?s?\)?"
+)
+
+
+def with_name_metadata(clips: pd.DataFrame) -> pd.DataFrame:
+    """Adds the city, location, device, recording or fold, where names give them and lists don't."""
+    sample = clips["filename"].iloc[:: 1 + len(clips) // 1000]
+    for pattern in _NAME_PATTERNS:
+        fits = re.compile(rf"^(?:.*/)?{pattern}\.\w+$", re.IGNORECASE)
+        if np.mean([bool(fits.match(name)) for name in sample]) >= _COMMON:
+            found = clips["filename"].str.extract(fits).fillna("").map(str.lower)
+            listed = clips.reindex(columns=found.columns, fill_value="")
+            clips = clips.assign(**listed.where(listed != "", found))
+    return clips
+
+
+def with_pieces(clips: pd.DataFrame) -> pd.DataFrame:
+    """Adds `piece_of`, the stem of each numbered file whose recording is not known otherwise.
+
+    A stem is mere numbering, as in dog_001 to dog_400, if it is all of its class, or if it is half
+    of its class and has no digit.
+    """
+    is_known = (clips.reindex(columns=["location", "recording"], fill_value="") != "").any(axis=1)
+    unknown = clips[~is_known]
+    stems = pd.Series([_stem(name) for name in unknown["filename"]], unknown.index, object)
+    in_class = stems.groupby(unknown["label"]).transform("size")
+    share = stems.groupby([unknown["label"], stems]).transform("size") / in_class
+    has_digit = stems.map({x: any(map(str.isdigit, x)) for x in stems.unique()}).astype(bool)
+    stems = stems[(stems != "") & (share < np.where(has_digit, 1, 0.5))]
+    return clips.assign(piece_of=stems.reindex(clips.index, fill_value="")) if len(stems) else clips
+
+
+def _stem(path: str) -> str:
+    if not (piece := _PIECE.fullmatch(path.rpartition("/")[2].rpartition(".")[0].casefold())):
+        return ""
+    # Two rising numbers after a numbered stem, as in rec015_10_20, are a piece's start and end.
+    outer = _PIECE.fullmatch(piece[1])
+    is_span = outer and outer[1][-1].isdigit() and float(outer[2]) < float(piece[2])
+    return outer[1] if outer and is_span and not re.match(r"0\d", piece[2]) else piece[1]

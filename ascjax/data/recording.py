@@ -1,0 +1,146 @@
+"""A recording as a stream of mono blocks, and the rules that every source of audio goes through."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+import soxr
+from jaxtyping import Float32
+from numpy.typing import ArrayLike
+
+from ascjax.config import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
+from ascjax.errors import UserError
+
+MAX_CHANNELS = 64
+# Floating-point files may pass full scale; far past it, they hold integers or garbage.
+MAX_AMPLITUDE = 1_000.0
+BLOCK_VALUES = 2**20
+# With more rows than 7.1 surround has channels, an array is far likelier to be a batch of clips.
+_MAX_LEADING_CHANNELS = 8
+# Two microphones on one scene never disagree this much, unless one of them is wired backwards.
+_INVERTED_CORRELATION = -0.7
+_POLARITY_STRIDE = 61
+
+Samples = Float32[np.ndarray, " samples"]
+Block = Float32[np.ndarray, "samples channels"]
+
+
+class BadAudioError(UserError):
+    """One recording cannot be used. The message gives the reason but not the name."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Mono audio, read once, a block at a time."""
+
+    sample_rate: int
+    channels: int
+    blocks: Iterator[Samples]
+
+
+def from_array(audio: ArrayLike, sample_rate: int | None) -> Recording:
+    """Takes `(samples,)`, `(samples, channels)`, or `(channels, samples)` up to eight channels."""
+    if isinstance(audio, list | tuple) and audio and not isinstance(audio[0], Real):
+        raise BadAudioError("is a list of clips; classify those with predict_many")
+    if sample_rate is None:
+        raise BadAudioError("is an array, and needs its sample rate as the second argument")
+    values = np.asarray(audio)
+    if values.ndim not in (1, 2) or values.size == 0:
+        raise BadAudioError(
+            f"has shape {values.shape}; give (samples,) or (samples, channels), or classify "
+            "several clips with predict_many"
+        )
+    if values.dtype not in (np.int16, np.int32) and not np.issubdtype(values.dtype, np.floating):
+        raise BadAudioError(f"has type {values.dtype}; give floats in [-1, 1], int16 or int32")
+    values = values.reshape(len(values), -1)
+    if _MAX_LEADING_CHANNELS < len(values) < values.shape[1]:
+        raise BadAudioError(
+            f"has shape {values.shape}, like {len(values)} clips; classify those with "
+            "predict_many, or transpose it if they are one recording's channels"
+        )
+    frames = values.T if len(values) < values.shape[1] else values
+    step = max(1, BLOCK_VALUES // frames.shape[1])
+    blocks = (np.asarray(frames[i : i + step], np.float32) for i in range(0, len(frames), step))
+    if np.issubdtype(values.dtype, np.integer):
+        blocks = (block / -np.float32(np.iinfo(values.dtype).min) for block in blocks)
+    return mixed_down(sample_rate, frames.shape[1], blocks)
+
+
+def mixed_down(sample_rate: int, channels: int, blocks: Iterator[Block]) -> Recording:
+    """Checks the audio and averages its channels, after turning over any that are inverted."""
+    if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
+        raise BadAudioError(
+            f"has a sample rate of {sample_rate} Hz; resample it to between "
+            f"{MIN_SAMPLE_RATE:,} and {MAX_SAMPLE_RATE:,} Hz"
+        )
+    if channels > MAX_CHANNELS:
+        raise BadAudioError(f"has {channels} channels; mix it down to {MAX_CHANNELS} or fewer")
+
+    def mono() -> Iterator[Samples]:
+        inverted = None
+        for block in blocks:
+            if not np.isfinite(peak := max(block.max(), -block.min())):
+                raise BadAudioError("has NaN or infinite samples")
+            if peak > MAX_AMPLITUDE:
+                raise BadAudioError(f"has samples as large as {peak:.3g}; scale them to [-1, 1]")
+            if channels == 1:
+                yield block[:, 0]
+                continue
+            inverted = _inverted_channels(block) if inverted is None else inverted
+            if inverted is not None and inverted.any():
+                block = np.where(inverted, -block, block)
+            # Adding whole columns is ten times faster than a mean along the short axis.
+            yield functools.reduce(np.add, block.T) / np.float32(channels)
+
+    return Recording(sample_rate, channels, mono())
+
+
+def _inverted_channels(block: Block) -> np.ndarray | None:
+    """Which channels oppose the first that has sound. It is None until two of them have sound."""
+    sample = block[:: _POLARITY_STRIDE if len(block) > 2**16 else 1].T.astype(float, order="C")
+    sample -= sample.mean(axis=1, keepdims=True)
+    norms = np.sqrt((sample * sample).sum(axis=1))
+    if len(live := np.flatnonzero(norms)) < 2:
+        return None
+    return (sample * sample[live[0]]).sum(axis=1) < _INVERTED_CORRELATION * norms * norms[live[0]]
+
+
+def resampled(recording: Recording, sample_rate: int) -> Iterator[Samples]:
+    if recording.sample_rate == sample_rate:
+        yield from recording.blocks
+        return
+    stream = soxr.ResampleStream(recording.sample_rate, sample_rate, 1)
+    for block in recording.blocks:
+        yield stream.resample_chunk(block)
+    yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+class Fingerprint:
+    """64 bits that identify a recording's samples, whatever its name or lossless container."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def watch(self, recording: Recording) -> Recording:
+        """The same recording, which updates this fingerprint as it is read."""
+
+        def blocks() -> Iterator[Samples]:
+            for block in recording.blocks:
+                self._hash.update((block + 0).data)  # Adding zero turns -0.0 into 0.0.
+                yield block
+
+        return Recording(recording.sample_rate, recording.channels, blocks())
+
+    @property
+    def value(self) -> int:
+        return int.from_bytes(self._hash.digest()[:8], "little", signed=True)
+
+
+def fingerprint_of(recording: Recording) -> int:
+    fingerprint = Fingerprint()
+    for _ in fingerprint.watch(recording).blocks:
+        pass
+    return fingerprint.value

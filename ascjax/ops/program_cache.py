@@ -1,0 +1,37 @@
+"""Keeps compiled programs between processes, in JAX's persistent cache."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+
+
+def cache_compilations(cache_root: Path) -> None:
+    """Turns the cache on, unless the user has set one of their own or ours is read-only."""
+    folder = cache_root / "compiled-programs"
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            drop_damaged_programs(folder)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def drop_damaged_programs(folder: Path) -> None:
+    """Removes the programs that a crash or a full disk has cut short.
+
+    JAX would warn of such a file on every run, and never write it again. Only the files that have
+    changed since the last check are read.
+    """
+    from jax._src.compilation_cache import decompress_executable
+
+    stamp = folder / ".checked"
+    since = stamp.stat().st_ctime_ns if stamp.exists() else 0
+    stamp.write_bytes(b"")
+    for entry in os.scandir(folder):
+        try:
+            if entry.name.endswith("-cache") and entry.stat().st_ctime_ns >= since:
+                decompress_executable(Path(entry).read_bytes())
+        except Exception:  # JAX picks one of several codecs, and each has errors of its own.
+            Path(entry).unlink(missing_ok=True)
