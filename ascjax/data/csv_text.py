@@ -62,7 +62,7 @@ def require(path: Path, table: pd.DataFrame, good: pd.Series, problem: str) -> N
         raise UserError(f"{path}, line {bad.index[0]} ({name!r}), {problem}.{others}")
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def cells_of(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
 
 
@@ -79,7 +79,7 @@ def _find_header(path: Path, head: list[str], unnamed: Sequence[str]) -> tuple[i
     """How many lines precede the rows, the delimiter, and the columns' names."""
     lone = None
     for number, line in enumerate(head):
-        splits = [(delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
+        splits = [(delimiter, cells_of(line, delimiter)) for delimiter in _DELIMITERS]
         for delimiter, cells in sorted(splits, key=lambda split: -len(split[1])):
             names = column_names(cells)
             if "filename" in names and any(name not in ("filename", "") for name in names):

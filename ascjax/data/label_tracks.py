@@ -1,13 +1,12 @@
 """Labels that lie beside their recording: Audacity's label tracks and Raven's selection tables."""
 
-import csv
 import re
 from pathlib import Path
 
 import pandas as pd
 
 from ascjax.data.audio import find_files, is_audio
-from ascjax.data.csv_text import column_names, lines_of, require
+from ascjax.data.csv_text import cells_of, column_names, lines_of, require
 from ascjax.data.dataset import Dataset
 from ascjax.data.manifest import as_clips
 from ascjax.errors import UserError, listing
@@ -15,7 +14,11 @@ from ascjax.progress import say
 
 # take.wav is labelled by take.txt, take.wav.txt, take_labels.txt or take.Table.1.selections.txt.
 _TRACK_NAME = re.compile(r"(.+?)(?:[._ -]labels?|\.table\.\d+)?(?:\.selections)?\.txt", re.I)
-_AUDACITY_ROW = re.compile(r"^\W*\d[\d.,:]*[\t ]+\d[\d.,:]*(?:[\t ]|\r?$)", re.M)
+_TIME = r'"?\d[\d.,:]*(?:[eE][+-]?\d+)?"?'
+# Audacity writes tabs. With any other separator, it takes a word after the times to tell a track.
+_AUDACITY_ROW = re.compile(
+    rf"^ *{_TIME}(?: *\t *{_TIME}\s*(?:\t|$)|[ ;,]+{_TIME}[ ;,]+\"?[^\W\d])", re.M
+)
 _RAVEN_HEADER = re.compile(r"begin time \(s\)", re.I)
 _SNIFFED_BYTES = 4096
 
@@ -85,26 +88,31 @@ def _read_track(path: Path, owners: list[str]) -> pd.DataFrame | None:
     return clips[["filename", "label", *clips.columns[-2:]]]
 
 
+def _cells(lines: dict[int, str], delimiter: str) -> dict[int, list[str]]:
+    return {number: list(map(str.strip, cells_of(x, delimiter))) for number, x in lines.items()}
+
+
 def _audacity_rows(lines: dict[int, str]) -> pd.DataFrame:
+    text = "".join(lines.values())
+    row = _AUDACITY_ROW.search(text)
+    delimiter = next((x for x in "\t; ," if row and x in row[0].strip(" ")), "\t")
+    delimiter = "," if delimiter == " " and row and ", " in row[0] else delimiter
     # A line that starts with a backslash gives the frequencies of the label above it.
-    rows = {
-        number: [cell.strip().strip('"') for cell in [*line.split(None, 2), "", ""][:3]]
-        for number, line in lines.items()
-        if not line.lstrip().startswith(("\\", "#"))
+    rows = {n: x for n, x in _cells(lines, delimiter).items() if x[0][:1] != "\\"}
+    # Titles and a header may come first, but a line with a time in either place is a label's.
+    timed = (n for n, cells in rows.items() if any(re.fullmatch(_TIME, x) for x in cells[:2]))
+    first = next(timed, 0)
+    labelled = {
+        number: [*[*cells, ""][:2], delimiter.join(filter(None, cells[2:]))]
+        for number, cells in rows.items()
+        if number >= first
     }
-    numbers = [number for number, row in rows.items() if row[0][:1].isdigit()]
-    rows = {number: row for number, row in rows.items() if number >= min(numbers, default=0)}
-    return pd.DataFrame.from_dict(rows, "index", object, ["start", "end", "label"])
+    return pd.DataFrame.from_dict(labelled, "index", object, ["start", "end", "label"])
 
 
 def _raven_rows(lines: dict[int, str]) -> pd.DataFrame:
     first = next(number for number, line in lines.items() if _RAVEN_HEADER.search(line))
-    delimiter = max("\t;,", key=lines[first].count)
-    rows = {
-        number: [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
-        for number, line in lines.items()
-        if number >= first
-    }
-    header = column_names(rows.pop(first))
-    cells = {number: dict(zip(header, row, strict=False)) for number, row in rows.items()}
-    return pd.DataFrame.from_dict(cells, "index", object).fillna("")
+    rows = _cells(lines, max("\t;,", key=lines[first].count))
+    header = column_names(rows[first])
+    named = {n: dict(zip(header, row, strict=False)) for n, row in rows.items() if n > first}
+    return pd.DataFrame.from_dict(named, "index", object).fillna("")

@@ -52,6 +52,8 @@ def test_a_manifests_times_however_they_are_written(tmp_path, header, first, sec
     [
         ("a.txt", "0.000000\t1.500000\tdog bark\n\\\t10.0\t900.0\n62.25\t3600.0\tcafé\n"),
         ("A.wav.TXT", "\ufeffMy walk\r\n0,0\t1,5\tdog bark\t\r\n\t\t\r\n62,25\t3600\tcafé"),
+        ("a_labels.txt", 'start,end,label\n"0","1.5","dog bark"\n62.25,3.6e3,café'),
+        ("a.txt", "0 1.5 dog bark\n62.25  3600 café"),
         (
             "a.Table.1.selections.txt",
             RAVEN + "1\tWaveform 1\t1\t0\t1.5\t0\tdog bark\n"
@@ -95,6 +97,8 @@ def test_a_note_beside_a_clip_is_no_track_and_a_stray_track_is_ambiguous(tmp_pat
         ("m.csv", "filename,label,start_sample,end_sample\na.wav,x,0,9", "in seconds"),
         ("m.csv", "filename,label,start,end\na.wav,x,0,1\na.wav,y,0.0,1", "other values"),
         ("a.txt", "0\t1\tdog\n5\t5\tpoint", "line 2 .* must end after"),
+        ("a.txt", "n/a\t1\tdog\n5\t6\tcat", "line 1 .* needs seconds"),
+        ("a.txt", "0\t1\tdog\n1 250\t1 300\tcat", "line 2 .* needs seconds"),
         ("a.txt", "0\t1\tdog\n5\t6\t", "line 2 .* has no label"),
         ("a.txt", "0\t1\tdog".encode("utf-16"), "not UTF-8"),
     ],
