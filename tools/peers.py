@@ -80,7 +80,7 @@ def captured(step: Callable[[], None]) -> Callable[[], None]:
             step()
     with torch.cuda.graph(graph, stream=stream):
         step()
-    return graph.replay
+    return lambda owner=step: graph.replay()  # The step owns the tensors that the graph reads.
 
 
 def nnaudio_layer(config: Config, kind: str) -> torch.nn.Module:

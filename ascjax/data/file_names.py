@@ -1,5 +1,6 @@
 """What file names say about clips: their city, device and fold, and which were cut from one."""
 
+import collections
 import re
 
 import numpy as np
@@ -40,17 +41,33 @@ def with_name_metadata(clips: pd.DataFrame) -> pd.DataFrame:
 def with_pieces(clips: pd.DataFrame) -> pd.DataFrame:
     """Adds `piece_of`, the stem of each numbered file whose recording is not known otherwise.
 
-    A stem is mere numbering, as in dog_001 to dog_400, if it is all of its class, or if it is half
-    of its class and has no digit.
+    A stem that makes up half of its class is mere numbering, as in dog_001 to dog_400, unless it
+    looks like the name of one recording.
     """
     is_known = (clips.reindex(columns=["location", "recording"], fill_value="") != "").any(axis=1)
-    unknown = clips[~is_known]
-    stems = pd.Series([_stem(name) for name in unknown["filename"]], unknown.index, object)
-    in_class = stems.groupby(unknown["label"]).transform("size")
-    share = stems.groupby([unknown["label"], stems]).transform("size") / in_class
-    has_digit = stems.map({x: any(map(str.isdigit, x)) for x in stems.unique()}).astype(bool)
-    stems = stems[(stems != "") & (share < np.where(has_digit, 1, 0.5))]
+    labels = clips["label"][~is_known]
+    stems = pd.Series([_stem(name) for name in clips["filename"][~is_known]], labels.index, object)
+    shares = stems.groupby(labels).value_counts(normalize=True)
+    dominant = shares[shares >= 0.5]
+    classes_led = collections.Counter(stem for _, stem in dominant.index)
+    is_numbering = pd.MultiIndex.from_arrays([labels, stems]).isin(
+        [
+            (label, stem)
+            for (label, stem), share in dominant.items()
+            if not _names_a_recording(stem, label, share, classes_led[stem])
+        ]
+    )
+    stems = stems[(stems != "") & ~is_numbering]
     return clips.assign(piece_of=stems.reindex(clips.index, fill_value="")) if len(stems) else clips
+
+
+def _names_a_recording(stem: str, label: str, share: float, classes_led: int) -> bool:
+    if not re.search(r"\d", stem) or re.sub(r"[\W_]", "", stem) == re.sub(
+        r"[\W_]", "", label.casefold()
+    ):
+        return False
+    # One stem for a whole class may also be the data set's name, or the class's number.
+    return share < 1 or (classes_led == 1 and not re.fullmatch(r"(class)?[\W_]?\d{1,3}", stem))
 
 
 def _stem(path: str) -> str:

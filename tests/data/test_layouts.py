@@ -103,6 +103,18 @@ def test_numbered_clips_still_split_and_keep_their_sides_as_more_come(tmp_path):
     assert after[before.index].equals(before)
 
 
+@pytest.mark.parametrize("stem", ["{label}", "esc50", "0{number}", "clip", "rec01{number}"])
+def test_one_stem_for_a_whole_class_is_numbering_unless_it_names_a_recording(tmp_path, stem):
+    for number, label in enumerate(("m1", "m2")):
+        name = stem.format(label=label.upper(), number=number)
+        touch(tmp_path, *(f"{label}/{name}_{n}.wav" for n in range(20)))
+    if stem.startswith("rec"):
+        with pytest.raises(UserError, match="too few recordings"):
+            made_split(tmp_path)
+    else:
+        assert 2 <= (made_split(tmp_path) == "test").sum() <= 20
+
+
 def test_clips_that_a_donor_knows_train_and_the_others_test(tmp_path):
     touch(tmp_path, *(f"{label}/{n:02}.wav" for label in ("known", "new") for n in range(20)))
     sides = made_split(tmp_path, seen=np.arange(40) < 16)

@@ -201,7 +201,11 @@ def test_models_of_format_1_give_the_answers_they_gave(name):
 )
 def test_a_checkpoint_of_format_1_resumes_to_its_model(folder, name, tmp_path):
     run = shutil.copytree(FIXTURES / "format1" / folder, tmp_path / "run")
-    ascjax.train(run / "config.json", write_classes(tmp_path / "tones"), run)
+    split = (run / "split.csv").read_text()
+    config = ascjax.recipe(run / "config.json").override({"train.cap_outsized": True})
+    metrics = ascjax.train(config, write_classes(tmp_path / "tones"), run)
+    assert metrics["clip"]["count"] == split.count(",test") == 6
+    assert not load_model(run).config.train.skip_silence
     expected = json.loads((FIXTURES / "format1/expected.json").read_text())[name]
     np.testing.assert_allclose(
         ascjax.load(run).predict(tone(600), RATE).probabilities, expected, atol=0.02

@@ -36,6 +36,21 @@ def assert_same_function(fast, plain, *shapes, tolerance=1e-10):
             assert_close(actual, np.asarray(expected), tolerance)
 
 
+def sum_over_taps(x, kernel, stride=1):
+    """Convolution by its definition, with none of XLA's convolutions in it."""
+    (rows, columns, per_group, outputs), (_, height, width, _) = kernel.shape, x.shape
+    padded = jnp.pad(x, [(0, 0), (rows // 2,) * 2, (columns // 2,) * 2, (0, 0)])
+    at = [
+        np.arange(0, n, stride)[:, None] + np.arange(k)
+        for n, k in ((height, rows), (width, columns))
+    ]
+    patches = padded[:, at[0][:, None, :, None], at[1][None, :, None, :]]
+    patches = patches.reshape(*patches.shape[:5], -1, per_group)
+    grouped = kernel.reshape(rows, columns, per_group, patches.shape[5], -1)
+    y = jnp.einsum("bhwijgc,ijcgo->bhwgo", patches, grouped)
+    return y.reshape(*y.shape[:3], outputs)
+
+
 @pytest.mark.parametrize(
     ("size", "stride", "channels", "groups"),
     [
@@ -51,7 +66,7 @@ def assert_same_function(fast, plain, *shapes, tolerance=1e-10):
 def test_convolve(size, stride, channels, groups):
     assert_same_function(
         lambda x, k: convolve(x, k, (stride, stride)),
-        lambda x, k: plain_convolve(x, k, (stride, stride)),
+        lambda x, k: sum_over_taps(x, k, stride),
         (2, 6, 9, channels),
         (size, size, channels // groups, 2 * channels),
     )
@@ -63,7 +78,7 @@ def test_convolve(size, stride, channels, groups):
 def test_convolver(size, inputs, height, width):
     assert_same_function(
         lambda x, k: convolver(k, jnp.float64, width)(x),
-        plain_convolve,
+        sum_over_taps,
         (2, height, width, inputs),
         (*size, inputs, 2),
     )

@@ -4,6 +4,7 @@ import shutil
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import soundfile
 
@@ -211,6 +212,21 @@ def test_a_full_disk_is_one_message_and_the_same_command_resumes(
     assert weights(tmp_path) == weights(trained)
 
 
+def test_our_own_recipe_draws_less_from_an_outsized_file(tones, tmp_path):
+    data = shutil.copytree(tones, tmp_path / "data")
+    write(data / "low/long.wav", tone(300, 600))
+    config = tiny(train__cap_outsized=ascjax.recipe("compact").train.cap_outsized, train__epochs=1)
+    ascjax.train(config, data, tmp_path / "run")
+    assert history(tmp_path / "run")[0]["step"] == (3 * (30 - TESTS) + 5 * 3) // 8
+
+
+def test_the_split_file_keeps_names_that_programs_need_but_no_formula(tmp_path):
+    names = ["-0abc.wav", "=HYPERLINK(1).wav"]
+    clips = pd.DataFrame({"filename": names, "label": "a", "split": "train", "fingerprint": 0})
+    workdir.claim(tmp_path, tiny(), clips)
+    assert pd.read_csv(tmp_path / "split.csv")["filename"].tolist() == [names[0], "'" + names[1]]
+
+
 def test_a_run_too_large_for_the_memory_is_refused(tones, tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "device_memory", lambda: 1e8)
     for changes, name in (
@@ -221,7 +237,21 @@ def test_a_run_too_large_for_the_memory_is_refused(tones, tmp_path, monkeypatch)
             ascjax.train(tiny(**changes), tones, tmp_path)
 
 
-def test_accelerators_refuse_a_batch_that_does_not_divide():
-    assert jax.device_count() == 2
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-3), ("mixed", 0.08)])
+def test_the_accelerators_path_trains_and_predicts_as_the_cpus_does(
+    precision, tolerance, trained, tones, tmp_path
+):
+    """Their formulas, resident audio, several steps in flight and padded batches."""
+    with backend.target("cuda"):
+        ascjax.train(tiny(train__precision=precision), tones, tmp_path)
+        ours = ascjax.load(tmp_path).predict(tone(600), RATE)
+    expected = ascjax.load(trained).predict(tone(600), RATE)
+    np.testing.assert_allclose(ours.probabilities, expected.probabilities, atol=tolerance)
+    losses = [[line["train_loss"] for line in history(run)] for run in (tmp_path, trained)]
+    np.testing.assert_allclose(*losses, atol=tolerance)
+
+
+def test_accelerators_refuse_a_batch_that_does_not_divide(monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 2)
     with backend.target("cuda"), pytest.raises(UserError, match="batch_size=12"):
         runtime.devices_for(11)
