@@ -18,8 +18,9 @@ from ascjax.inference.classifier import Classifier
 from ascjax.inference.saved import SavedModel, save_model
 from ascjax.ops import backend, runtime
 from ascjax.training.checkpoints import on_host
+from ascjax.training.examples import training_examples
 from ascjax.training.feed import Examples, Feed
-from ascjax.training.prepare import prepare, training_examples
+from ascjax.training.prepare import prepare
 from ascjax.training.range_test import run_range_test
 from ascjax.training.step import programs
 from ascjax.workflows.benchmark import BareStep, random_batch

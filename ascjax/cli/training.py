@@ -76,7 +76,8 @@ def crossval(call: Invocation) -> None:
 def study(call: Invocation) -> None:
     flags, options = call.flags, _run_options(call)
 
-    from ascjax.workflows.study import run_study, study_tables
+    from ascjax.evaluation.study_tables import study_tables
+    from ascjax.workflows.study import run_study
 
     options |= {"changes": call.overrides, "seeds": _numbers(call, "seeds") or None}
     rows = run_study(flags.config, flags.data, flags.workdir, holdout=flags.holdout, **options)

@@ -73,7 +73,8 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
                 raise _diverged(progress.step, job)
             progress.epoch_loss_sum += loss
             advance(size)
-            if not progress.step == first_step + 1 < total:  # the first step also compiles
+            # The first step also compiles, so it is timed only if it is the only one.
+            if progress.step > first_step + 1 or progress.step == total:
                 progress.timed_segments += size
                 progress.timed_seconds += time.perf_counter() - clock
             clock = time.perf_counter()

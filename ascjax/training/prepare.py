@@ -1,4 +1,4 @@
-"""From a data set to training examples: the store, the split, the labels and the targets."""
+"""From a data set to its store, its split and its labels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from ascjax.config import Config
-from ascjax.data import audio, segments, silence, splits
-from ascjax.data.clips import Clip, each_clip
+from ascjax.data import splits
 from ascjax.data.dataset import (
     Dataset,
     audio_clips,
@@ -19,16 +17,10 @@ from ascjax.data.dataset import (
     label_names,
     split_labels,
 )
-from ascjax.data.recording import BadAudioError, Recording, resampled
 from ascjax.data.store import Store, open_store
 from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError, listing
-from ascjax.inference.classifier import Classifier
-from ascjax.inference.forward import probabilities_of
 from ascjax.progress import say
-from ascjax.training.feed import Examples
-
-_RESPONSE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -134,92 +126,3 @@ def _without_seen_tests(clips: pd.DataFrame, seen_before: np.ndarray) -> pd.Data
     if leaked.any():
         say(f"Leaving out {leaked.sum():,} test clips: {cause}.")
     return clips[~leaked]
-
-
-def silent_classes(data: Prepared) -> set[str]:
-    """The classes that consist of digital silence: half of their training clips have no sound."""
-    clips = data.part("train")
-    chosen, owners = data.store.segments_of(clips.index.to_numpy())
-    is_silent = np.bincount(owners, data.store.activities[chosen] != silence.SILENT) == 0
-    shares = pd.Series(is_silent, clips.index).groupby(clips["label"]).mean()
-    return set(shares.index[shares >= 0.5])
-
-
-def _is_worth_learning(data: Prepared, chosen: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    activities = data.store.activities[chosen]
-    has_sound = silence.voters(activities, owners) & (activities != silence.SILENT)
-    is_kept = has_sound | data.part("train")["label"].isin(silent_classes(data)).to_numpy()[owners]
-    if not is_kept.all():
-        say(f"Leaving out {np.count_nonzero(~is_kept):,} training segments of digital silence.")
-    return is_kept
-
-
-def training_examples(data: Prepared, config: Config, teacher: Classifier | None) -> Examples:
-    clips = data.part("train")
-    chosen, owners = data.store.segments_of(clips.index.to_numpy())
-    if config.train.skip_silence:
-        is_kept = _is_worth_learning(data, chosen, owners)
-        chosen, owners = chosen[is_kept], owners[is_kept]
-    device, takes_response = config.augment.impulse_response_device, np.ones(len(clips), bool)
-    if device and "device" in clips:
-        takes_response = (clips["device"].str.lower() == device.lower()).to_numpy()
-        if config.augment.impulse_response_dir and not takes_response.any():
-            raise UserError(
-                f"No training clip is from device {device!r}. Set "
-                "--config.augment.impulse_response_device to one that is there, or to None for all."
-            )
-    return Examples(
-        store=data.store,
-        segments=chosen,
-        owners=owners,
-        labels=label_indices(clips, data.labels, config.train.multi_label)[owners],
-        classes=len(data.labels),
-        takes_response=takes_response[owners],
-        teacher=_teacher_targets(teacher, data, config, chosen, owners) if teacher else None,
-    )
-
-
-def _teacher_targets(
-    teacher: Classifier, data: Prepared, config: Config, chosen: np.ndarray, owners: np.ndarray
-) -> Float[np.ndarray, "segments classes"]:
-    """The teacher's softened probabilities for its window nearest to each training segment."""
-    multi_label, clips = config.train.multi_label, data.part("train")
-    if (unknown := set(data.labels) - set(teacher.labels)) or teacher.multi_label != multi_label:
-        lacks = f"lacks {listing(sorted(unknown))}" if unknown else "differs in train.multi_label"
-        raise UserError(f"A teacher must know all of the data's labels, but this one {lacks}.")
-    order, targets = [teacher.labels.index(label) for label in data.labels], []
-    sources = audio_clips(clips)
-    own_spans = np.split(data.store.spans[chosen], np.searchsorted(owners, range(1, len(clips))))
-    results = teacher.predict_clips(sources, title="Teacher")
-    for source, spans, result in zip(sources, own_spans, results, strict=True):
-        if isinstance(result, BadAudioError):
-            raise UserError(f"{source} {result}.")
-        known = result.timeline.probabilities[segments.nearest(spans, result.timeline.spans)]
-        known = known[:, order].clip(1e-12, 1 - 1e-12)
-        logits = np.log(known / (1 - known) if multi_label else known)
-        targets.append(probabilities_of(logits, multi_label, config.train.teacher_temperature))
-    return np.concatenate(targets, dtype=np.float32)
-
-
-def impulse_responses(config: Config) -> Float[np.ndarray, "count taps"] | None:
-    """The first second of each response in the config's folder, scaled to unit energy."""
-    if not config.augment.impulse_response_dir:
-        return None
-    folder, rate = Path(config.augment.impulse_response_dir).expanduser(), config.audio.sample_rate
-    paths = [str(folder / name) for name in audio.find_files(folder)] if folder.is_dir() else []
-    if not paths:
-        raise UserError(f"{folder} holds no impulse responses. Give a folder of audio files.")
-
-    def read(recording: Recording) -> np.ndarray:
-        response, taps = np.zeros(0, np.float32), round(_RESPONSE_SECONDS * rate)
-        for block in resampled(recording, rate):
-            response = np.concatenate([response, block])[:taps]
-        if not response.any():
-            raise BadAudioError("is silent, so it is no impulse response")
-        return response / np.linalg.norm(response)
-
-    responses = each_clip("Impulse responses", read, list(map(Clip, paths)))
-    results = dict(zip(paths, responses, strict=True))
-    good = [x for x in results.values() if isinstance(x, np.ndarray)]
-    refuse_or_skip({p: x for p, x in results.items() if isinstance(x, Exception)}, skip=None)
-    return np.stack([np.pad(x, (0, max(map(len, good)) - len(x))) for x in good])

@@ -13,7 +13,6 @@ from ascjax import files
 from ascjax.config import Config
 from ascjax.data.dataset import Dataset, label_indices, one_hot
 from ascjax.data.layouts import load_dataset
-from ascjax.data.loader import Order, balancing_weights, capped_weights
 from ascjax.data.splits import place_marks, with_familiarity
 from ascjax.errors import UserError
 from ascjax.evaluation.calibration import fit_temperature
@@ -31,15 +30,15 @@ from ascjax.recipes import recipe
 from ascjax.training import hosts, transfer
 from ascjax.training import workdir as folders
 from ascjax.training.checkpoints import Checkpoints, Progress
-from ascjax.training.feed import Examples, Feed
-from ascjax.training.loop import Job, run_loop
-from ascjax.training.prepare import (
-    Prepared,
+from ascjax.training.examples import (
     impulse_responses,
-    prepare,
     silent_classes,
     training_examples,
+    training_order,
 )
+from ascjax.training.feed import Feed
+from ascjax.training.loop import Job, run_loop
+from ascjax.training.prepare import Prepared, prepare
 from ascjax.training.range_test import run_range_test
 from ascjax.training.step import Constants, programs, starting_state
 
@@ -108,7 +107,7 @@ def _fit(
     examples = training_examples(data, config, teacher)
     devices, count = runtime.devices_for(settings.batch_size), len(examples.segments)
     feed = Feed(examples, settings.data_location, devices)
-    order = _order(config, examples)
+    order = training_order(config, examples)
     epochs = max(settings.epochs, math.ceil(settings.min_steps / order.steps_per_epoch))
     if epochs * order.steps_per_epoch >= 2**31:
         raise UserError(f"{epochs:,} epochs are over the limit of 2³¹ steps. Lower train.epochs.")
@@ -146,19 +145,6 @@ def _fit(
             record=history if hosts.is_writer() else lambda _: None,
         )
         return run_loop(job, start, checkpoints)
-
-
-def _order(config: Config, examples: Examples) -> Order:
-    settings, count, seed = config.train, len(examples.segments), (config.seed, 0)
-    if settings.balanced:
-        return Order(count, settings.batch_size, seed, balancing_weights(examples.labels))
-    weights = capped_weights(examples.labels, examples.owners)
-    if not settings.cap_outsized or weights.min() == 1:
-        return Order(count, settings.batch_size, seed)
-    say(
-        f"{np.mean(weights < 1):.0%} of the audio is in outsized clips or classes; drawing it less."
-    )
-    return Order(count, settings.batch_size, seed, weights, round(weights.sum()))
 
 
 def _logits(
