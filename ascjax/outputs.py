@@ -3,33 +3,39 @@
 Commands ask before they do any work. A file is known by its content, and a folder by a marker.
 """
 
+import contextlib
 import csv
+import hashlib
 import mmap
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from ascjax import files
 from ascjax.errors import UserError, listing
+
+T = TypeVar("T")
 
 # What an evaluation, a cross-validation or a study may write at the top of its folder.
 _RESULTS = (
     "report.html metrics.json predictions.csv scores.npz crossval.md crossval.csv study.md "
     "study.csv study.png"
 ).split()
+_FLOAT = r"-?\d+\.\d+|-?[\d.]+e[+-]\d+"
 _DCASE = rb"\Afilename\tscene_label\t.*\n.*(?:\t(?:[01]\.\d+|[\d.]+e-\d+)){2}\n"
 # Each command's output is told by a pattern that users' own files do not have.
 _SIGNATURES = {
     "predict": rb'\A\[\n\{"filename": .*"probabilities": |' + _DCASE,
+    "report": rb"ascjax</title>",
     "plot": rb"ascjax timeline",
     "compare": rb'\A\{\s+"clips": \d+,\s+"groups": ',
     "check": rb'\A\{\s+"clips": \d+,\s+"hours": ',
     "describe": rb'\A\{\s+"name": .*\s+"classes": \d+,\s+"parameters": ',
     "benchmark": rb'\A\{\s+"name": .*\s+"hardware": .*\s+"machine": ',
     "export": rb'(?s)\A.{4}ascjax|"segment_samples": "\d+"\}\0',
-    # An entry whose authors have been filled in holds the user's work.
-    "submit": rb"\Asubmission:\n(?:  .*\n){3}  authors: \[\]\n|" + _DCASE,
+    "submit": _DCASE,
 }
 
 
@@ -40,8 +46,7 @@ def claim_file(path: files.PathLike, command: str) -> None:
         raise UserError(f"{path} is not an ordinary file. Name a file to write.")
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            is_own = re.search(_SIGNATURES[command], data) is not None
-            if not (is_own or (command == "predict" and _is_prediction_table(data))):
+            if not _is_own(data, command):
                 raise UserError(
                     f"{path} would be overwritten, and is not an earlier output of this command. "
                     "Name another file, or remove that one."
@@ -50,41 +55,61 @@ def claim_file(path: files.PathLike, command: str) -> None:
 
 
 def _is_prediction_table(data: mmap.mmap) -> bool:
-    """A manifest starts with the same columns, but has no column named after its row's label."""
+    """A table with corrected labels, or with more columns, has become a user's manifest."""
     if not re.match(rb"filename,(start,end,)?label,(?!true_label,)[^\r\n]*\n.", data):
         return False
-    lines = (data.readline().decode(errors="replace") for _ in range(2))
-    header, row = (next(csv.reader([line.replace("\r", "")])) for line in lines)
-    cells = dict(zip(header, row, strict=False))
-    classes = header[header.index("label") + 1 :]
-    chosen = cells.get("label", "?")
-    names = [chosen] if chosen in classes else list(filter(None, chosen.split(";")))
-    is_numeric = all(re.fullmatch(r"[\d.e-]+", cells.get(name, "")) for name in classes)
-    return is_numeric and set(names) <= set(classes)
+    lines = (line.decode(errors="replace").replace("\r", "") for line in iter(data.readline, b""))
+    header = next(rows := csv.reader(lines))
+    first = header.index("label") + 1
+    classes = [name for name in header[first:] if not re.fullmatch(r"embedding_\d+", name)]
+
+    def is_as_written(row: list[str]) -> bool:
+        if len(row) != len(header) or not all(re.fullmatch(_FLOAT, x) for x in row[first:]):
+            return False
+        ranked = sorted(zip(classes, map(float, row[first:]), strict=False), key=lambda x: -x[1])
+        likely = ";".join(name for name, probability in ranked if probability > 0.5)
+        return row[first - 1] in ("", likely) or dict(ranked).get(row[first - 1]) == ranked[0][1]
+
+    return all(map(is_as_written, rows))
+
+
+def sealed(text: str) -> str:
+    """`text` under a comment by which `claim_file` can tell that nobody has edited it."""
+    return f"# Written by ascjax ({hashlib.sha256(text.encode()).hexdigest()[:16]})\n{text}"
+
+
+def _is_own(data: mmap.mmap, command: str) -> bool:
+    if re.search(_SIGNATURES[command], data):
+        return True
+    if command == "submit" and data[:1] == b"#":
+        text = data[:].decode(errors="replace")
+        return text == sealed(text.partition("\n")[2])
+    return command == "predict" and _is_prediction_table(data)
 
 
 def claim_folder(folder: Path, job: str) -> None:
     """Marks `folder` as `job`'s, unless that would overwrite a run or anyone else's results."""
-    owner = read_marker(folder / "job.json", "job")
+    owner = read_marker(folder / "job.json", "job", str)
     if (folder / "run.json").exists() or (folder / "model.json").exists():
         raise UserError(f"{folder} holds a run, which would be overwritten. Give another.")
     if owner is None:
         require_absent(folder, _RESULTS)
     elif owner != job and (folder / "report.html").exists():
         raise UserError(f"{folder} holds {owner}, which would be overwritten. Give another.")
+    claim_file(folder / "report.html", "report")
     files.write_json(folder / "job.json", {"job": job})
 
 
-def read_marker(path: Path, key: str) -> object:
+def read_marker(path: Path, key: str, kind: type[T]) -> T | None:
     """The value in one of our marker files, or None if there is no such file."""
     if not path.exists():
         return None
-    try:
-        return files.read_json(path)[key]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(
-            f"{path} is damaged or is not ascjax's, and would be overwritten. Give another folder."
-        ) from None
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if isinstance(value := files.read_json(path)[key], kind):
+            return value
+    raise UserError(
+        f"{path} is damaged or is not ascjax's, and would be overwritten. Give another folder."
+    )
 
 
 def require_absent(folder: Path, names: Iterable[str]) -> None:

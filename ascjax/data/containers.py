@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 # What may follow the audio: the chunks that editors append, ID3 and APE tags, or another file.
 _TRAILER = re.compile(rb"LIST|id3 |ID3|bext|iXML|cue |smpl|guan|_PMX|JUNK|RIFF|APETAGEX|TAG")
-_TRAILER_BYTES = 2**16
+_WAV_START = re.compile(rb"(?:RIFF|RF64)....WAVE", re.DOTALL)
 _ID3V1_BYTES = 128
 _PADDING_BYTES = 4096  # Writers pad a file to a whole disk block.
 _OGG_FIRST_PAGE = b"OggS\0\x02" + bytes(8)
@@ -54,7 +54,9 @@ def _wav_parts(data: mmap.mmap) -> list[Part]:
         end = _end_of_samples(data, samples_at, stated)
         parts.append(Part(start, end, samples_at))
         is_stale |= end != min(samples_at + stated, len(data))
-        start = _after_chunks(data, end + (end - samples_at) % 2)
+        if not (joined := _WAV_START.search(data, end)):
+            break
+        start = joined.start()
     return parts if is_stale or len(parts) > 1 else []
 
 
@@ -75,9 +77,17 @@ def _data_chunk(data: mmap.mmap, start: int) -> tuple[int, int] | None:
     return None
 
 
+def id3_size(header: bytes) -> int:
+    """The size that an ID3v2 tag's ten-byte header gives, at seven bits to a byte."""
+    return sum(byte << 7 * place for place, byte in enumerate(reversed(header[6:10])))
+
+
 def _after_chunks(data: mmap.mmap, at: int) -> int:
-    """Passes over whole chunks, as far as the next joined file."""
+    """Passes over whole chunks and ID3v2 tags, as far as the next joined file."""
     while True:
+        if re.fullmatch(rb"ID3[\2-\4]\0.[\0-\x7f]{4}", tag := data[at : at + 10], re.DOTALL):
+            at += 10 + id3_size(tag)
+            continue
         name, size = _chunk(data, at)
         if not re.fullmatch(rb"(?!RIFF)[\w ]{4}", name) or at + 8 + size > len(data):
             return at
@@ -93,7 +103,9 @@ def _end_of_samples(data: mmap.mmap, first: int, stated: int) -> int:
     # The size is stale, so the samples run on until whatever tags end the file.
     has_tag = data[-_ID3V1_BYTES:][:3] == b"TAG"
     last = len(data) - _ID3V1_BYTES * has_tag
-    names = [match.start() for match in _TRAILER.finditer(data, max(first, last - _TRAILER_BYTES))]
+    # Every WAV that was written to a pipe overstates its size, so that search is kept short.
+    reach = 2**16 if first + stated > len(data) else 2**24
+    names = [match.start() for match in _TRAILER.finditer(data, max(first, last - reach))]
     return next((at for at in names if at < last <= _after_chunks(data, at) <= last + 1), last)
 
 

@@ -23,7 +23,7 @@ _ALIASES = {
         "file_name filename_audio slice_file_name fname file_path filepath file path begin_file "
         "begin_path"
     ),
-    "label": "scene_label labels event_label category class scene annotation species",
+    "label": "scene_label labels category class scene event_label species annotation",
     "recording": "src_file fsid",
     "location": "identifier",
     "device": "source_label",

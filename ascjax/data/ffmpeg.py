@@ -42,10 +42,23 @@ def parts(path: str) -> Iterator[Recording]:
 
 
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    seconds = 0.0
     try:
-        yield from container.decode(audio=0)
+        for frame in container.decode(audio=0):
+            seconds += frame.samples / frame.sample_rate
+            yield frame
     except av.FFmpegError as error:
         raise BadAudioError(f"is damaged or cut short ({error.strerror})") from None
+    # Matroska's reader passes over damage in silence. With one track, the stated length is exact.
+    stated = (container.duration or 0) / av.time_base
+    if (
+        "matroska" in container.format.name
+        and len(container.streams) == 1
+        and seconds < 0.9 * stated - 0.1
+    ):
+        raise BadAudioError(
+            f"is damaged or cut short ({seconds:.1f} of its {stated:.1f} s are left)"
+        )
 
 
 def _blocks(frames: Iterable[av.AudioFrame], channels: int) -> Iterator[Block]:

@@ -21,7 +21,7 @@ _NAME_PATTERNS = (
 )
 # A stem and a piece's number, as in rec015_000, "rec015 (2)", rec015-part3 or rec015_12.5s.
 _PIECE = re.compile(
-    r"(.+?)(?:[\s_.-]+\(?|[\s_.-]*(?:part|seg(?:ment)?|chunk|piece|slice|clip)[\s_.-]*)"
+    r"(.*?)(?:^|[\s_.-]+\(?|[\s_.-]*(?:part|seg(?:ment)?|chunk|piece|slice|clip)[\s_.-]*)"
     r"(\d+(?:\.\d+)?)m?s?\)?"
 )
 
@@ -46,7 +46,7 @@ def with_pieces(clips: pd.DataFrame) -> pd.DataFrame:
     """
     is_known = (clips.reindex(columns=["location", "recording"], fill_value="") != "").any(axis=1)
     labels = clips["label"][~is_known]
-    stems = pd.Series([_stem(name) for name in clips["filename"][~is_known]], labels.index, object)
+    stems = pd.Series(_stems(clips["filename"][~is_known], labels), labels.index, object)
     shares = stems.groupby(labels).value_counts(normalize=True)
     dominant = shares[shares >= 0.5]
     classes_led = collections.Counter(stem for _, stem in dominant.index)
@@ -62,18 +62,32 @@ def with_pieces(clips: pd.DataFrame) -> pd.DataFrame:
 
 
 def _names_a_recording(stem: str, label: str, share: float, classes_led: int) -> bool:
-    if not re.search(r"\d", stem) or re.sub(r"[\W_]", "", stem) == re.sub(
-        r"[\W_]", "", label.casefold()
-    ):
+    plain_stem, plain_label = (re.sub(r"[\W_]", "", text.casefold()) for text in (stem, label))
+    if not re.search(r"\d", stem) or plain_stem == plain_label:
         return False
-    # One stem for a whole class may also be the data set's name, or the class's number.
-    return share < 1 or (classes_led == 1 and not re.fullmatch(r"(class)?[\W_]?\d{1,3}", stem))
+    # One stem for a whole class may also describe the class, number it, or name the data set.
+    is_of_class = plain_label in plain_stem or re.fullmatch(r"(class)?\d{1,3}", plain_stem)
+    return share < 1 or (classes_led == 1 and not is_of_class)
 
 
-def _stem(path: str) -> str:
-    if not (piece := _PIECE.fullmatch(path.rpartition("/")[2].rpartition(".")[0].casefold())):
-        return ""
-    # Two rising numbers after a numbered stem, as in rec015_10_20, are a piece's start and end.
-    outer = _PIECE.fullmatch(piece[1])
-    is_span = outer and outer[1][-1].isdigit() and float(outer[2]) < float(piece[2])
-    return outer[1] if outer and is_span and not re.match(r"0\d", piece[2]) else piece[1]
+def _stems(paths: pd.Series, labels: pd.Series) -> list[str]:
+    found = list(map(_stem_and_number, paths, labels))
+    counts = collections.Counter(stem for stem, _ in found)
+
+    def widened(stem: str, number: str) -> str:
+        """In rec015_10_20, no other file has the stem rec015_10, since 10 is the piece's start."""
+        outer = _PIECE.fullmatch(stem) if counts[stem] == 1 else None
+        return outer[1] if outer and outer[1] and float(outer[2]) < float(number) else stem
+
+    return [widened(*each) for each in found]
+
+
+def _stem_and_number(path: str, label: str) -> tuple[str, str]:
+    folders, _, name = path.casefold().rpartition("/")
+    name = name.rpartition(".")[0]
+    if (unlabelled := name.removesuffix(label.casefold())).endswith(("_", "-", " ")):
+        name = unlabelled[:-1]
+    if not (piece := _PIECE.fullmatch(name)):
+        return "", ""
+    # A bare number, as in rec015/001 or rec015/chunk_001, is a piece of what its folder names.
+    return piece[1] or folders.rpartition("/")[2], piece[2]

@@ -37,14 +37,15 @@ def read(source: Path) -> Dataset | None:
     for name in recordings:
         for stem in (name, name.rpartition(".")[0]):
             by_stem.setdefault(stem.casefold(), []).append(name)
-    tables, tracked = [], set()
+    tables = []
+    tracked: set[str] = set()
     for name in names:
         track = _TRACK_NAME.fullmatch(name)
         if not (track and (owners := by_stem.get(track[1].casefold()))):
             continue
         if (table := _read_track(folder / name, owners)) is not None:
             tables += [table] * (not table.empty)
-            tracked.update(owners)
+            tracked.update(owners, table["filename"])
     if not tables:
         return None
     if source.is_dir() and (others := sorted(set(recordings) - tracked)):
@@ -78,7 +79,16 @@ def _read_track(path: Path, owners: list[str]) -> pd.DataFrame | None:
         raise UserError(f"{path} could label any of {listing(owners)}. Keep one of them.")
     with lines_of(path) as lines:
         numbered = {number: line for number, line in enumerate(lines, 1) if line.strip(" \t\r\n,;")}
-    table = (_raven_rows if is_raven else _audacity_rows)(numbered).assign(filename=owners[0])
+    table = (_raven_rows if is_raven else _audacity_rows)(numbered)
+    # A Raven table is named after its first recording, and may go on through others.
+    is_series = "filename" in table and table["filename"].nunique() > 1
+    folder = owners[0][: owners[0].rfind("/") + 1]
+    names = (
+        folder + table["filename"].str.replace(r".*[/\\]", "", regex=True)
+        if is_series
+        else owners[0]
+    )
+    table = table.assign(filename=names)
     if table.empty:
         return table
     if "label" not in table:

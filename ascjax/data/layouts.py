@@ -51,11 +51,12 @@ def load_dataset(data: PathLike) -> Dataset:
     clips = found.clips if "label" in found.clips else found.clips.assign(label="")
     if has_spans := SPAN[0] in clips:
         clips = clips.sort_values(SPAN, key=lambda times: times.replace("", "0").astype(float))
-    clips = with_name_metadata(clips.sort_values("filename", ignore_index=True, kind="stable"))
+    clips = clips.sort_values("filename", ignore_index=True, kind="stable")
+    clips = with_pieces(with_name_metadata(clips))
     if has_spans:  # The spans of a file are one recording, unless the list says otherwise.
         listed = clips.reindex(columns=["recording"], fill_value="")["recording"]
         clips["recording"] = listed.where(listed != "", clips["filename"])
-    return dataclasses.replace(found, source=source, clips=with_pieces(clips))
+    return dataclasses.replace(found, source=source, clips=clips)
 
 
 def _manifest(path: Path) -> Dataset:

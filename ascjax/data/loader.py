@@ -53,11 +53,11 @@ def balancing_weights(labels: Int[np.ndarray, "count most"]) -> Float[np.ndarray
 
 
 def capped_weights(
-    labels: Int[np.ndarray, "count most"], owners: Int[np.ndarray, " count"]
+    labels: Int[np.ndarray, "count most"], files: Int[np.ndarray, " count"]
 ) -> Float[np.ndarray, " count"]:
-    """Weights of 1, except in a clip or a class that is many times the size of the usual one."""
-    weights = np.ones(len(owners))
-    for members, usual in ((owners, 0.75), (labels[:, 0], 0.5)):
+    """Weights of 1, except in a file or a class that is many times the size of the usual one."""
+    weights = np.ones(len(files))
+    for members, usual in ((files, 0.75), (labels[:, 0], 0.5)):
         members = np.unique(members, return_inverse=True)[1]
         sizes = np.bincount(members, weights)
         most = _MOST_TIMES_USUAL * np.quantile(sizes, usual, method="lower")

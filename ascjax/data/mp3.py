@@ -8,6 +8,8 @@ import io
 import os
 from typing import Any
 
+from ascjax.data.containers import id3_size
+
 _LONGEST = (2**24).to_bytes(4, "big")  # frames: over a hundred hours
 _MOST_UNREAD = 4096  # bytes; tags may follow the audio
 
@@ -22,8 +24,7 @@ def _frame_count_at(file: io.FileIO) -> int | None:
     """Where the first frame's Xing header gives the number of frames."""
     file.seek(0)
     tag = file.read(10)
-    tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))
-    start = file.seek(10 + tag_size if tag.startswith(b"ID3") else 0)
+    start = file.seek(10 + id3_size(tag) if tag.startswith(b"ID3") else 0)
     frame = file.read(64)
     found = max(frame.find(b"Xing"), frame.find(b"Info"))
     return start + found + 8 if found >= 0 else None

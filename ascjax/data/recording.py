@@ -2,9 +2,9 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 import soxr
@@ -43,7 +43,8 @@ class Recording:
 
 def from_array(audio: ArrayLike, sample_rate: int | None) -> Recording:
     """Takes `(samples,)`, `(samples, channels)`, or `(channels, samples)` up to eight channels."""
-    if isinstance(audio, list | tuple) and audio and not isinstance(audio[0], Real):
+    first = audio[0] if isinstance(audio, list | tuple) and audio else 0
+    if isinstance(first, str | os.PathLike) or np.size(first) > MAX_CHANNELS:
         raise BadAudioError("is a list of clips; classify those with predict_many")
     if sample_rate is None:
         raise BadAudioError("is an array, and needs its sample rate as the second argument")
@@ -89,8 +90,10 @@ def mixed_down(sample_rate: int, channels: int, blocks: Iterator[Block]) -> Reco
             if channels == 1:
                 yield block[:, 0]
                 continue
-            inverted = _inverted_channels(block) if inverted is None else inverted
-            if inverted is not None and inverted.any():
+            # A short block at the end is too little evidence to overturn the one before.
+            if inverted is None or len(block) * channels >= BLOCK_VALUES // 8:
+                inverted = _inverted_channels(block)
+            if inverted.any():
                 block = np.where(inverted, -block, block)
             # Adding whole columns is ten times faster than a mean along the short axis.
             yield functools.reduce(np.add, block.T) / np.float32(channels)
@@ -98,14 +101,13 @@ def mixed_down(sample_rate: int, channels: int, blocks: Iterator[Block]) -> Reco
     return Recording(sample_rate, channels, mono())
 
 
-def _inverted_channels(block: Block) -> np.ndarray | None:
-    """Which channels oppose the first that has sound. It is None until two of them have sound."""
+def _inverted_channels(block: Block) -> np.ndarray:
+    """Which channels oppose the first one that has sound."""
     sample = block[:: _POLARITY_STRIDE if len(block) > 2**16 else 1].T.astype(float, order="C")
     sample -= sample.mean(axis=1, keepdims=True)
     norms = np.sqrt((sample * sample).sum(axis=1))
-    if len(live := np.flatnonzero(norms)) < 2:
-        return None
-    return (sample * sample[live[0]]).sum(axis=1) < _INVERTED_CORRELATION * norms * norms[live[0]]
+    first = (norms > 0).argmax()
+    return (sample * sample[first]).sum(axis=1) < _INVERTED_CORRELATION * norms * norms[first]
 
 
 def resampled(recording: Recording, sample_rate: int) -> Iterator[Samples]:

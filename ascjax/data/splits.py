@@ -82,14 +82,11 @@ def complete_split(
 
 def _move(clips: pd.DataFrame, split: str, fraction: float) -> None:
     train = clips[clips["split"] == "train"]
-    firsts = train["label"].map(lambda text: re.split("[|;]", text)[0].strip())
-    groups = group_ids(train)
-    # A group's lot comes from its name, and not from the run's seed or from the other clips. So
-    # every seed and recipe is scored on the same clips, and new clips leave the old ones in place.
-    names = pd.Series(_place_names(train).fillna(train["filename"]).to_numpy()).groupby(groups)
-    lots = _hashes(f"{split} {min(each)}" for each in names.agg(list)).view(np.uint64) / 2**64
     seen = train["seen"].to_numpy() if split == "test" and "seen" in train else None
-    chosen = drawn_groups(pd.factorize(firsts)[0], groups, lots, fraction, seen)
+    chosen = _drawn(train, split, fraction, seen)
+    if not chosen.any() and "piece_of" in train:
+        say(f"No whole recording can be spared for {split}, so pieces are, and that is optimistic.")
+        chosen = _drawn(train.drop(columns="piece_of"), split, fraction, seen)
     if seen is not None and seen.any() and not chosen.any():
         raise UserError(
             "No test clip is left to score: the model would know every recording through "
@@ -101,6 +98,16 @@ def _move(clips: pd.DataFrame, split: str, fraction: float) -> None:
             "train on and another to spare. Add recordings, or give a manifest a split column."
         )
     clips.loc[train.index[chosen], "split"] = split
+
+
+def _drawn(train: pd.DataFrame, split: str, fraction: float, seen: np.ndarray | None) -> np.ndarray:
+    firsts = train["label"].map(lambda text: re.split("[|;]", text)[0].strip())
+    groups = group_ids(train)
+    # A group's lot comes from its name, and not from the run's seed or from the other clips. So
+    # every seed and recipe is scored on the same clips, and new clips leave the old ones in place.
+    names = pd.Series(_place_names(train).fillna(train["filename"]).to_numpy()).groupby(groups)
+    lots = _hashes(f"{split} {min(each)}" for each in names.agg(list)).view(np.uint64) / 2**64
+    return drawn_groups(pd.factorize(firsts)[0], groups, lots, fraction, seen)
 
 
 def drawn_groups(

@@ -1,5 +1,6 @@
 """Reads each clip's start and end from a table, however its maker names and writes them."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -12,12 +13,19 @@ from ascjax.errors import UserError, listing
 # The columns that hold a span once it is read: seconds as text, or nothing for a whole file.
 SPAN = ["span_start", "span_end"]
 
+_UNIT = r"(?P<unit>s|secs?|seconds|ms|msecs?|milliseconds|samples?|frames?|min|minutes|[hms:]+)"
 _COLUMN = re.compile(
     r"(?:span_|segment_|time_|t_?)?(?P<role>start|begin|onset|end|stop|offset|file_offset|duration)"
-    r"(?:_?time)?_?[(\[]?(?P<unit>s|secs?|seconds|ms|milliseconds|samples?|frames?|min|minutes)?[)\]]?"
+    rf"(?:[_.]?(?:time|offset))?(?:_in)?[_.]?[(\[]?{_UNIT}?[)\]]?"
 )
+# Other names count only in pairs, such as clip_start with clip_end, and only if they hold times.
+_PAIRS = "start:end start:stop begin:end onset:offset tmin:tmax from:to".split()
+_NOT_TIME = re.compile("hz|freq|lat|lon|year|month|day|date|hour|km|row|line|page|id$")
 _ROLES = {"begin": "start", "onset": "start", "stop": "end"}
-_SECONDS_PER_UNIT = {"ms": 1e-3, "milliseconds": 1e-3, "min": 60, "minutes": 60}
+_SECONDS_PER_UNIT = dict.fromkeys(["ms", "msec", "msecs", "milliseconds"], 1e-3) | {
+    "min": 60,
+    "minutes": 60,
+}
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(?: ?s)?", re.I)
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
 _OTHERWISE = "If these are not times within the file, rename the column"
@@ -25,9 +33,12 @@ _OTHERWISE = "If these are not times within the file, rename the column"
 
 def with_spans(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     """`table`, with its columns of times, if it has any, replaced by `SPAN`."""
+    table = _with_plain_names(table)
     named = _time_columns(path, table)
-    if not named.keys() - {"duration"}:
+    if not ("start" in named or {"offset", "duration"} <= named.keys()):
         return table
+    if len(named) == 1 and not _holds_times(table[named["start"]]):
+        return table  # It is a date, say.
     if "offset" in named and "end" not in named:  # "Offset" ends an event, or starts an excerpt.
         named["end" if "start" in named else "start"] = named.pop("offset")
     if "start" not in named or not named.keys() & {"end", "duration"}:
@@ -54,6 +65,22 @@ def with_spans(path: Path, table: pd.DataFrame) -> pd.DataFrame:
         for x in (start, end)
     )
     return table.drop(columns=list(named.values())).assign(**dict(zip(SPAN, texts, strict=True)))
+
+
+def _holds_times(values: pd.Series) -> bool:
+    texts = [text.replace(",", ".") for text in values.head(1000) if text]
+    return bool(texts) and all(map(_TIME.fullmatch, texts))
+
+
+def _with_plain_names(table: pd.DataFrame) -> pd.DataFrame:
+    if any(_COLUMN.fullmatch(name) and re.search("start|begin|onset", name) for name in table):
+        return table
+    for (first, last), name in itertools.product((x.split(":") for x in _PAIRS), table.columns):
+        twin, suffix = name.replace(first, last), name.rpartition(first)[2]
+        is_pair = twin != name and twin in table and not _NOT_TIME.search(name)
+        if is_pair and _COLUMN.fullmatch(f"start{suffix}") and _holds_times(table[name]):
+            return table.rename(columns={name: f"start{suffix}", twin: f"end{suffix}"})
+    return table
 
 
 def _time_columns(path: Path, table: pd.DataFrame) -> dict[str, str]:

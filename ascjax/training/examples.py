@@ -61,7 +61,7 @@ def training_examples(data: Prepared, config: Config, teacher: Classifier | None
     return Examples(
         store=data.store,
         segments=chosen,
-        owners=owners,
+        files=pd.factorize(clips["filename"])[0][owners],
         labels=label_indices(clips, data.labels, config.train.multi_label)[owners],
         classes=len(data.labels),
         takes_response=takes_response[owners],
@@ -74,11 +74,11 @@ def training_order(config: Config, examples: Examples) -> Order:
     settings, count, seed = config.train, len(examples.segments), (config.seed, 0)
     if settings.balanced:
         return Order(count, settings.batch_size, seed, balancing_weights(examples.labels))
-    weights = capped_weights(examples.labels, examples.owners)
+    weights = capped_weights(examples.labels, examples.files)
     if not settings.cap_outsized or weights.min() == 1:
         return Order(count, settings.batch_size, seed)
     say(
-        f"{np.mean(weights < 1):.0%} of the audio is in outsized clips or classes; drawing it less."
+        f"{np.mean(weights < 1):.0%} of the audio is in outsized files or classes; drawing it less."
     )
     return Order(count, settings.batch_size, seed, weights, round(weights.sum()))
 

@@ -18,11 +18,11 @@ from ascjax.training.step import Batch
 
 @dataclass(frozen=True)
 class Examples:
-    """Stored segments, and what is known about each. `owners` numbers their clips."""
+    """Stored segments, and what is known about each. `files` numbers their audio files."""
 
     store: Store
     segments: Int[np.ndarray, " n"]
-    owners: Int[np.ndarray, " n"]
+    files: Int[np.ndarray, " n"]
     labels: Int[np.ndarray, "n most"]
     classes: int
     takes_response: Bool[np.ndarray, " n"]

@@ -67,11 +67,15 @@ def continued(folder: Path, config: Config) -> Config:
 
     A run that an earlier release began goes on as it began, in the settings that it predates.
     """
-    if (version := outputs.read_marker(folder / "run.json", "format_version")) is None:
+    if (version := outputs.read_marker(folder / "run.json", "format_version", int)) is None:
         outputs.require_absent(folder, _OUTPUTS)
         return config
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}. Upgrade ascjax to continue it.")
+    if _read(folder / "run.json").keys() - {"format_version", "split_rule"}:
+        outputs.require_absent(folder, ["run.json"])  # It is another tool's.
+    if not is_finished(folder):
+        outputs.claim_file(folder / "report.html", "report")
     if _has_results(folder) and (folder / "config.json").is_file():
         config = config.override(predated_settings(_read(folder / "config.json")))
     if differences := _config_differences(folder, config):

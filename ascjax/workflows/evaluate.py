@@ -56,7 +56,8 @@ def score(
         )
     if seen.any():
         say(f"Left out {seen.sum():,} clips that a model trained on; scoring {(~seen).sum():,}.")
-    clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), classifier.seen)
+    known = np.concatenate([classifier.seen, splits.place_marks(clips[seen])])
+    clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), known)
     sources, by_clip, by_segment = audio_clips(clips), [], []
     results = classifier.predict_clips(sources, title="Scoring")
     for source, result in zip(sources, results, strict=True):

@@ -1,10 +1,14 @@
 """Variants × seeds, then one table and one plot."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ascjax import files, outputs, recipes
+from ascjax.data.dataset import clip_names
 from ascjax.data.layouts import load_dataset
 from ascjax.errors import UserError
 from ascjax.evaluation import plots
@@ -17,6 +21,7 @@ from ascjax.inference.classifier import load
 from ascjax.recipes import Study, Variant
 from ascjax.training import hosts
 from ascjax.training.run import default_workdir, train
+from ascjax.training.workdir import kept_split
 from ascjax.workflows.evaluate import score
 from ascjax.workflows.series import folder_names, numbered
 
@@ -48,6 +53,12 @@ def run_study(
         for seed in seeds
         for home, config in zip(homes, configs, strict=True)
     }
+    if kept := next(filter(None, map(kept_split, folder.glob("*/seed*"))), None):
+        # An earlier release began this study, and every run must be tested on the same clips.
+        sides = [kept.get(name, "test") for name in clip_names(dataset.clips)]
+        if "split" not in dataset.clips:
+            clips = dataset.clips.assign(split=np.where(np.equal(sides, "test"), "test", "train"))
+            dataset = dataclasses.replace(dataset, clips=clips)
     options: Any = {"holdout": holdout, "cache_dir": cache_dir, "skip_bad_files": skip_bad_files}
     trained = {run: train(runs[run], dataset, run, **options) for run in numbered(list(runs))}
 

@@ -68,7 +68,7 @@ def submit(
         "system": _system(classifier, task),
         "results": {"development_dataset": results},
     }
-    files.write(meta, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+    files.write(meta, outputs.sealed(yaml.safe_dump(content, sort_keys=False, allow_unicode=True)))
 
 
 def _development_results(

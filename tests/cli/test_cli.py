@@ -153,6 +153,8 @@ def test_a_command_replaces_its_own_output_and_nothing_else(trained, tones, tmp_
     assert "holds report.html" in capsys.readouterr().err
     forms = "--format=dcase", "--format=json", "--timeline", "--embeddings", "--format=csv"
     assert [cli(*predict, form, f"--output={tmp_path}/out") for form in forms] == [0] * 5
+    (tmp_path / "out").write_text((tmp_path / "out").read_text().replace(".wav,low", ".wav,mid"))
+    assert cli(*predict, f"--output={tmp_path}/out") == 1  # A corrected table is a manifest.
     for index, writer in 2 * list(enumerate(writers)):
         assert cli(*writer, f"--output={tmp_path}/{index}.json") == 0
     for suffix in 2 * ["pdf", "png", "svg"]:

@@ -1,3 +1,4 @@
+import os
 import struct
 
 import av
@@ -105,7 +106,11 @@ TAGS = b"LIST" + struct.pack("<I", 9000) + b"INFO".ljust(9000, b"x")
 
 
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT", "PCM_U8"])
-@pytest.mark.parametrize("trailer", [b"", TAGS, TAGS + b"TAG".ljust(128, b"y")], ids=len)
+@pytest.mark.parametrize(
+    "trailer",
+    [b"", TAGS + b"TAG".ljust(128, b"y"), b"ID3\3\0\0\0\0\x40\0".ljust(8202, b"z")],
+    ids=len,
+)
 @pytest.mark.parametrize("stated", [0, 1200, 2**32 - 1, None])
 def test_a_wav_is_read_whole_whatever_size_it_states(tmp_path, subtype, trailer, stated):
     path = write(tmp_path / "a.wav", np.c_[tone(440, 1), tone(900, 1)], subtype=subtype)
@@ -124,11 +129,11 @@ def test_a_wav_whose_size_wrapped_at_4_gib(tmp_path):
         assert samples.frames == 10 + 2**32 // 64
 
 
-@pytest.mark.parametrize("name", ["a.ogg", "a.wav"])
-def test_files_joined_end_to_end_are_both_read(tmp_path, name):
+@pytest.mark.parametrize(("name", "tag"), [("a.ogg", b""), ("a.wav", b""), ("a.wav", b"TAG" * 43)])
+def test_files_joined_end_to_end_are_both_read(tmp_path, name, tag):
     second = np.c_[tone(900, 1, 16_000), tone(900, 1, 16_000)]
     parts = [write(tmp_path / name, *x).read_bytes() for x in ((tone(440, 1),), (second, 16_000))]
-    (tmp_path / name).write_bytes(parts[0] + parts[1] + parts[0])
+    (tmp_path / name).write_bytes(tag.join([*parts, parts[0]]))
     peaks = [peak_hz(third) for third in decoded(tmp_path / name).reshape(3, RATE)]
     assert peaks == pytest.approx([440, 900, 440], abs=1)
 
@@ -162,6 +167,17 @@ def test_phone_and_video_formats(tmp_path, name, codec):
     assert (len(result) / RATE, result.std()) == pytest.approx((3, sound.std()), rel=0.03)
     assert peak_hz(result) == pytest.approx(440, abs=1)
     assert audio.stated_seconds(str(tmp_path / name)) == pytest.approx(3, rel=0.5)
+    if name in ("a.webm", "a.mkv", "a.m4a"):
+        os.truncate(tmp_path / name, (tmp_path / name).stat().st_size // 2)
+        with pytest.raises(audio.BadAudioError):
+            decoded(tmp_path / name)
+
+
+def test_an_inverted_channel_is_found_after_a_quiet_start():
+    hiss = np.random.default_rng(0).normal(0, 3e-5, (2**19, 2))
+    both = np.r_[hiss, tone(440, 20)[:, None] * [1, -1]]
+    result = np.concatenate(list(recording.from_array(both.tolist(), RATE).blocks))
+    np.testing.assert_allclose(result[2**19 :], tone(440, 20), atol=1e-6)
 
 
 def test_a_playlist_does_not_open_other_files(tmp_path):

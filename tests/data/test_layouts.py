@@ -82,11 +82,21 @@ def made_split(folder, **columns):
 
 
 @pytest.mark.parametrize(
-    "form", ["rec{:03}_{:03}", "Take {} ({})", "walk{}-part{}", "rec{0}_{1}0_{1}9", "{}.{}s"]
+    "form",
+    [
+        "rec{:03}_{:03}",
+        "Take {} ({})",
+        "walk{}-part{}",
+        "rec{0}_0{1}0_0{1}9",
+        "r{}_{}.5s",
+        "rec{}/chunk_{}",
+        "rec{}/{}",
+        "rec{}_{}_{}",
+    ],
 )
 def test_pieces_of_one_recording_stay_on_one_side(tmp_path, form):
     names = {
-        f"{'ab'[take % 2]}/{form.format(take, piece)}.wav": take
+        f"{'ab'[take % 2]}/{form.format(take, piece, 'ab'[take % 2])}.wav": take
         for take in range(24)
         for piece in range(1, 6)
     }
@@ -103,16 +113,17 @@ def test_numbered_clips_still_split_and_keep_their_sides_as_more_come(tmp_path):
     assert after[before.index].equals(before)
 
 
-@pytest.mark.parametrize("stem", ["{label}", "esc50", "0{number}", "clip", "rec01{number}"])
-def test_one_stem_for_a_whole_class_is_numbering_unless_it_names_a_recording(tmp_path, stem):
+@pytest.mark.parametrize(
+    "stem", ["{label}", "esc50", "0{number}", "clip", "{label}_16k", "rec01{number}"]
+)
+def test_one_stem_for_a_whole_class_is_numbering_unless_it_names_a_recording(
+    tmp_path, stem, capsys
+):
     for number, label in enumerate(("m1", "m2")):
         name = stem.format(label=label.upper(), number=number)
         touch(tmp_path, *(f"{label}/{name}_{n}.wav" for n in range(20)))
-    if stem.startswith("rec"):
-        with pytest.raises(UserError, match="too few recordings"):
-            made_split(tmp_path)
-    else:
-        assert 2 <= (made_split(tmp_path) == "test").sum() <= 20
+    assert 2 <= (made_split(tmp_path) == "test").sum() <= 20
+    assert ("optimistic" in capsys.readouterr().err) == stem.startswith("rec")
 
 
 def test_clips_that_a_donor_knows_train_and_the_others_test(tmp_path):

@@ -39,6 +39,10 @@ def saved(folder, name, text):
         ("Begin Time (s);End Time (s)", "0.0;1.50", "62.25;3.6E+03"),
         ("offset;duration", "0;1.5", "62.25;3537.75"),
         ("start_ms;end_ms", "0;1500", "62250;3600000"),
+        ("clip_start;clip_end", "0;1.5", "62.25;3600"),
+        ("tmin;tmax;start_freq;end_freq", "0;1.5;1;2", "62.25;3600;1;2"),
+        ("Start (mm:ss);End (mm:ss)", "0:00;0:01.5", "1:02.25;60:00"),
+        ("start_msec;end_msec", "0;1500", "62250;3600000"),
         ("startTime;stop;start_sample", "0;1.5;7", "62.25;3600;9"),
     ],
 )
@@ -70,6 +74,7 @@ def test_a_raven_table_of_several_files_uses_each_files_own_times(tmp_path):
     header = "Selection\tBegin Time (s)\tEnd Time (s)\tBegin File\tSpecies\tFile Offset (s)\n"
     text = header + "1\t1\t2\ta.wav\towl\t1\n2\t65\t67\tb.wav\twren\t5\n"
     assert spans_of(saved(tmp_path, "t.txt", text))[1] == ("b.wav", 5, 7, "wren")
+    assert spans_of(saved(tmp_path, "a.Table.1.selections.txt", text).parent)[1][0] == "b.wav"
     with pytest.raises(UserError, match="File Offset"):
         load_dataset(saved(tmp_path, "t.txt", text.replace("File Offset (s)", "x")))
 
@@ -106,6 +111,14 @@ def test_a_note_beside_a_clip_is_no_track_and_a_stray_track_is_ambiguous(tmp_pat
 def test_times_that_could_be_misread_are_refused(tmp_path, name, text, message):
     with pytest.raises(UserError, match=message):
         load_dataset(saved(tmp_path, name, text))
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"), [("from,to", "Oslo,Bergen"), ("stop", "4"), ("start", "2024-05-01")]
+)
+def test_columns_that_only_sound_like_times_are_left_alone(tmp_path, header, cells):
+    text = f"filename,category,event_label,{header}\na.wav,x,y,{cells}"
+    assert spans_of(saved(tmp_path, "m.csv", text)) == [("a.wav", 0, np.inf, "x")]
 
 
 def test_a_files_spans_are_one_recording(tmp_path):

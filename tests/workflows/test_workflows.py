@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -88,6 +89,14 @@ def test_a_study_gives_the_spread_over_seeds_and_skips_finished_runs(tones, tmp_
     assert "Epoch" not in capsys.readouterr().err
 
 
+def test_a_study_that_an_earlier_release_began_keeps_its_split(tones, tmp_path):
+    old = Path(__file__).parents[1] / "fixtures/format1/unfinished"
+    shutil.copytree(old, tmp_path / "whole/seed0")
+    study = Study([Variant("whole", ascjax.recipe(old / "config.json"))], [0, 1])
+    ascjax.run_study(study, tones, tmp_path)
+    assert (tmp_path / "whole/seed1/split.csv").read_text() == (old / "split.csv").read_text()
+
+
 def test_evaluation_leaves_out_seen_clips_and_matches_labels_by_name(trained, tones, tmp_path):
     metrics = ascjax.evaluate(trained, shutil.copytree(tones, tmp_path / "renamed"))
     assert (metrics["clip"]["count"], metrics["seen_clips_left_out"]) == (TESTS, 30 - TESTS)
@@ -155,7 +164,9 @@ def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
         assert cli("submit", everyone, "--data=eval", f"--label={label}") == 1
     for label, model in zip(labels, ("--model=single", everyone), strict=True):
         assert cli("submit", model, "--data=eval", f"--label={label}", f"--development={data}") == 0
-        outputs.claim_file(tmp_path / label / f"{label}.meta.yaml", "submit")
+        outputs.claim_file(meta := tmp_path / label / f"{label}.meta.yaml", "submit")
+        meta.write_text(meta.read_text().replace("source_code: null", "source_code: mine"))
+        assert cli("submit", model, "--data=eval", f"--label={label}") == 1
         rows = rows_of(tmp_path / label / f"{label}.output.csv", "\t")
         assert list(rows[0]) == ["filename", "scene_label", "high", "low", "mid"]
         assert [row["filename"] for row in rows] == ["0.wav", "1.wav"]
