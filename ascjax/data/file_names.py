@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 
 import numpy as np
 import pandas as pd
@@ -71,15 +72,16 @@ def _names_a_recording(stem: str, label: str, share: float, classes_led: int) ->
 
 
 def _stems(paths: pd.Series, labels: pd.Series) -> list[str]:
-    found = list(map(_stem_and_number, paths, labels))
-    counts = collections.Counter(stem for stem, _ in found)
+    stems = [sys.intern(stem) for stem, _ in map(_stem_and_number, paths, labels)]
+    counts = collections.Counter(stems)
 
-    def widened(stem: str, number: str) -> str:
+    def widened(stem: str, path: str, label: str) -> str:
         """In rec015_10_20, no other file has the stem rec015_10, since 10 is the piece's start."""
-        outer = _PIECE.fullmatch(stem) if counts[stem] == 1 else None
-        return outer[1] if outer and outer[1] and float(outer[2]) < float(number) else stem
+        if not (counts[stem] == 1 and (outer := _PIECE.fullmatch(stem)) and outer[1]):
+            return stem
+        return outer[1] if float(outer[2]) < float(_stem_and_number(path, label)[1]) else stem
 
-    return [widened(*each) for each in found]
+    return list(map(widened, stems, paths, labels))
 
 
 def _stem_and_number(path: str, label: str) -> tuple[str, str]:
