@@ -158,10 +158,13 @@ def test_a_channel_wired_backwards_is_turned_over_and_others_are_not(tmp_path):
 def test_phone_and_video_formats(tmp_path, name, codec):
     sound = np.tile(tone(440, 3, 48_000, noise=0), (2, 1))
     with av.open(tmp_path / name, "w") as container:
+        container.metadata["title"] = "cafe-tag"
         stream = container.add_stream(codec, 48_000)
         frame = av.AudioFrame.from_ndarray(sound, "fltp", "stereo")
         frame.sample_rate, frame.pts = 48_000, 0
         container.mux(stream.encode(frame) + stream.encode(None))
+    latin = (tmp_path / name).read_bytes().replace(b"cafe-tag", b"caf\xe9-tag")
+    (tmp_path / name).write_bytes(latin)
     assert audio.find_files(tmp_path) == [name]
     result = decoded(tmp_path / name)
     assert (len(result) / RATE, result.std()) == pytest.approx((3, sound.std()), rel=0.03)
