@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +61,13 @@ def train(
     holdout: str | None = None,
     cache_dir: files.PathLike | None = None,
     skip_bad_files: bool = False,
+    on_epoch: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Trains, scores the test split and saves the model. Returns what `metrics.json` holds.
 
     `config` is a config, a shipped recipe's name or a recipe's file. Called again with the same
-    `workdir`, it resumes the run, or returns its metrics if it has finished.
+    `workdir`, it resumes the run, or returns its metrics if it has finished. `on_epoch` receives
+    each epoch's metrics as the epoch ends.
     """
     config = recipe(config)
     dataset = data if isinstance(data, Dataset) else load_dataset(data)
@@ -87,7 +90,7 @@ def train(
         if hosts.any_host(hosts.is_writer() and folders.is_finished(folder)):
             say(f"{folder} holds this run, finished. Give another --workdir to train again.")
             return files.read_json(folder / "metrics.json")
-        variables, progress = _fit(config, prepared, folder, donor, teacher, responses)
+        variables, progress = _fit(config, prepared, folder, donor, teacher, responses, on_epoch)
         model = _model(config, prepared, variables, seen, donor.devices if donor else ())
         return _finish(model, prepared, progress, folder)
 
@@ -99,6 +102,7 @@ def _fit(
     donor: transfer.Donor | None,
     teacher: Classifier | None,
     responses: np.ndarray | None,
+    on_epoch: Callable[[dict[str, Any]], object] | None,
 ) -> tuple[Variables, Progress]:
     settings, compiled = config.train, programs(config, len(data.labels))
     start = starting_state(config, len(data.labels))
@@ -132,7 +136,7 @@ def _fit(
 
     total = np.int32(epochs * order.steps_per_epoch)
     with (
-        contextlib.closing(folders.History(folder)) as history,
+        contextlib.closing(folders.History(folder, on_epoch)) as history,
         contextlib.closing(Checkpoints(folder / "checkpoints")) as checkpoints,
     ):
         job = Job(

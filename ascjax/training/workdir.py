@@ -4,7 +4,7 @@ import contextlib
 import errno
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -156,7 +156,8 @@ class History:
     too, and both logs are written anew from it, since a killed run may have logged further.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, on_epoch: Callable[[dict[str, Any]], object] | None) -> None:
+        self._on_epoch = on_epoch
         self._folder, self._board, self._written = folder, None, 0
 
     def __call__(self, lines: list[dict[str, Any]]) -> None:
@@ -173,6 +174,8 @@ class History:
                     board.add_scalar(name, line[name], line["step"])
         board.flush()
         self._written = len(lines)
+        if self._on_epoch and not is_first:  # The first call only restores a resumed run's lines.
+            self._on_epoch(dict(lines[-1]))
 
     def close(self) -> None:
         if self._board is not None:

@@ -82,8 +82,8 @@ def test_divergence_ends_the_run_and_leaves_the_last_checkpoint(
         patch.setattr(Feed, "batches", poisoned)
         ascjax.train(tiny(train__checkpoint_seconds=0), tones, tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["20"]
-    ascjax.train(tiny(), tones, tmp_path)
-    assert weights(tmp_path) == weights(trained)
+    ascjax.train(tiny(), tones, tmp_path, on_epoch=(heard := []).append)
+    assert weights(tmp_path) == weights(trained) and heard == history(tmp_path)[2:]
 
 
 def test_the_range_test_gives_the_same_sweeps_in_any_chunks(tones, tmp_path):
