@@ -1,5 +1,6 @@
 """Frequency scales, and the settings that they admit. Plain NumPy, so configs check quickly."""
 
+import bisect
 import math
 
 import numpy as np
@@ -16,26 +17,48 @@ def htk_mel_points(low_hz: float, high_hz: float, count: int) -> Float[np.ndarra
     return np.geomspace(700 + low_hz, 700 + high_hz, count) - 700
 
 
-def slaney_mel_points(high_hz: float, count: int) -> Float[np.ndarray, " count"]:
-    """Frequencies from 0 Hz, evenly spaced on Slaney's mel scale."""
-    if high_hz <= _KNEE_HZ:
-        return np.linspace(0, high_hz, count)
-    above_knee = np.linspace(0, _KNEE_MELS + math.log(high_hz / _KNEE_HZ) / _LOG_STEP, count)
-    above_knee -= _KNEE_MELS
+def slaney_mel_points(low_hz: float, high_hz: float, count: int) -> Float[np.ndarray, " count"]:
+    """Frequencies evenly spaced on Slaney's mel scale."""
+
+    def mels_above_knee(hz: float) -> float:
+        ratio = hz / _KNEE_HZ
+        return math.log(ratio) / _LOG_STEP if ratio > 1 else _KNEE_MELS * (ratio - 1)
+
+    above_knee = np.linspace(mels_above_knee(low_hz), mels_above_knee(high_hz), count)
     return _KNEE_HZ * np.where(
         above_knee < 0, 1 + above_knee / _KNEE_MELS, np.exp(_LOG_STEP * above_knee)
     )
 
 
-def check_mel(sample_rate: int, n_fft: int, n_mels: int, setting: str = "n_fft") -> None:
+def mel_points(low_hz: float, high_hz: float, bands: int, htk: bool) -> Float[np.ndarray, " edges"]:
+    """Band `i` rises from point `i`, peaks at the next, and ends at the one after."""
+    return (htk_mel_points if htk else slaney_mel_points)(low_hz, high_hz, bands + 2)
+
+
+def check_mel(
+    sample_rate: int,
+    n_fft: int,
+    n_mels: int,
+    setting: str = "n_fft",
+    *,
+    fmin: float = 0.0,
+    fmax: float | None = None,
+    htk: bool = False,
+) -> None:
     """Refuses a filterbank in which some band covers no FFT bin. `setting` names `n_fft`."""
+    top = sample_rate / 2 if fmax is None else fmax
+    if not 0 <= fmin < top <= sample_rate / 2:
+        raise UserError(
+            f"fmin and fmax must rise from 0 to at most {sample_rate / 2:g} Hz, but they are "
+            f"{fmin:g} and {top:g}."
+        )
 
     def is_filled(bands: int) -> bool:
-        # The lowest band is the narrowest, and its left edge is on bin 0.
-        return slaney_mel_points(sample_rate / 2, bands + 2)[2] > sample_rate / n_fft
+        bins = mel_points(fmin, top, bands, htk) * n_fft / sample_rate
+        return bool((np.floor(bins[:-2]) + 1 < bins[2:]).all())
 
     if not is_filled(n_mels):
-        most = next((n for n in range(min(n_mels, n_fft), 0, -1) if is_filled(n)), 0)
+        most = bisect.bisect(range(1, n_mels), False, key=lambda bands: not is_filled(bands))
         raise UserError(
             f"{n_mels} mel bands leave some empty with {setting}={n_fft} at {sample_rate} Hz. "
             f"Use at most {most} bands, or a larger {setting}."

@@ -104,7 +104,7 @@ def _mistakes(scores: Scores) -> Iterator[Mistake]:
         samples, seconds = first.audio[0], first.spans[0, 1]
         kept = round(seconds * _RATE)
         image = log_mel(samples, sample_rate=_RATE, n_fft=1024, hop_length=_HOP, n_mels=_MELS)
-        band_hz = scales.slaney_mel_points(_RATE / 2, _MELS + 2)[1:-1]
+        band_hz = scales.slaney_mel_points(0, _RATE / 2, _MELS + 2)[1:-1]
         figure = plots.spectrogram(np.asarray(image)[:, : 1 + kept // _HOP], seconds, band_hz)
         sound, peak = io.BytesIO(), max(np.abs(samples).max(), 1e-9)
         soundfile.write(sound, 0.7 * samples[:kept] / peak, _RATE, format="MP3")

@@ -12,11 +12,13 @@ def hann(length: int) -> Float[np.ndarray, " length"]:
 
 
 def stft(
-    audio: Float[Array, "*batch samples"], n_fft: int, hop: int
+    audio: Float[Array, "*batch samples"], n_fft: int, hop: int, win_length: int | None = None
 ) -> Complex[Array, "*batch frames bins"]:
     """The spectrum of every frame that lies wholly inside `audio`."""
     frames = frame(audio, n_fft, hop, 1 + (audio.shape[-1] - n_fft) // hop)
-    return jnp.fft.rfft(frames * hann(n_fft).astype(audio.dtype))
+    spare = n_fft - (win_length or n_fft)
+    window = np.pad(hann(n_fft - spare), (spare // 2, spare - spare // 2))
+    return jnp.fft.rfft(frames * window.astype(audio.dtype))
 
 
 def inverse_stft(spectra: Complex[Array, "frames bins"], hop: int) -> Float[Array, " samples"]:

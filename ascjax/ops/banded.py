@@ -10,9 +10,11 @@ _BANDS_PER_PRODUCT = 32
 
 
 def band_powers(
-    spectra: Complex[Array, "*frames bins"], filterbank: Float[np.ndarray, "bins bands"]
+    spectra: Complex[Array, "*frames bins"],
+    filterbank: Float[np.ndarray, "bins bands"],
+    exponent: float = 2,
 ) -> Float[Array, "*frames bands"]:
-    """`abs(spectra) ** 2 @ filterbank`, with no rounding of the operands on any backend.
+    """`abs(spectra) ** exponent @ filterbank`, with no rounding of the operands on any backend.
 
     A CPU multiplies a few bands at a time, by only the bins that they cover.
     """
@@ -23,5 +25,7 @@ def band_powers(
         used = np.flatnonzero(weights.any(axis=1))
         bins = slice(used[0], used[-1] + 1)
         power = spectra[..., bins].real ** 2 + spectra[..., bins].imag ** 2
+        if exponent != 2:  # The floor keeps a root's gradient finite on silence.
+            power = jnp.maximum(power, 1e-36) ** (exponent / 2)
         parts.append(jnp.matmul(power, weights[bins].astype(power.dtype), precision="highest"))
     return jnp.concatenate(parts, axis=-1)

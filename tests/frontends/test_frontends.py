@@ -67,6 +67,39 @@ def test_log_mel_matches_librosa(rate, n_fft, hop, samples):
     assert_close(np.exp(log_mel(audio, sample_rate=rate, **shared)), power, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fmin": 125.0, "fmax": 7500.0, "htk": True, "win_length": 400, "power": 1.0},
+        {"fmin": 1500.0, "win_length": 301, "center": False},
+        {"fmax": 900.0, "n_mels": 9, "power": 1.5},
+    ],
+)
+def test_log_mels_options_match_librosa(options):
+    audio = np.random.default_rng(0).normal(size=3000).astype(np.float32)
+    shared = {"n_fft": 512, "hop_length": 160, "n_mels": 64} | options
+    exact = librosa.feature.melspectrogram(
+        y=audio.astype(float), sr=16_000, pad_mode="reflect", **shared
+    )
+    ours = functools.partial(log_mel, sample_rate=16_000, **shared)
+    np.testing.assert_allclose(ours(audio), np.log(exact), atol=1e-3)
+    assert np.isfinite(jax.grad(lambda x: ours(x).sum())(0 * audio)).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fmax": 4001.0}, "at most 4000 Hz"),
+        ({"fmin": 100.0, "fmax": 200.0}, "at most 5 bands"),
+        ({"win_length": 257}, "at most n_fft"),
+        ({"center": False}, "needs 256 samples"),
+    ],
+)
+def test_log_mel_refuses_options_that_cannot_work(options, message):
+    with pytest.raises(UserError, match=message):
+        MEL(np.zeros(255, np.float32), **options)
+
+
 @settings(max_examples=8)
 @given(hop=st.integers(7, 900), samples=st.integers(2, 4000), bins=st.integers(1, 30))
 def test_cqt_matches_its_definition(hop, samples, bins):
