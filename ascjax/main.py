@@ -23,6 +23,10 @@ def main(arguments: list[str]) -> int:
             return 0
         call = flags.parse(arguments)
         module = next(name for name, commands in _MODULES.items() if call.command in commands)
+        if "plugin" in flags.COMMANDS[call.command].flags:
+            from ascjax.cli.setup import set_up
+
+            set_up(call)
         getattr(importlib.import_module(f"ascjax.cli.{module}"), call.command)(call)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `ascjax predict ... | head`

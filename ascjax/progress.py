@@ -17,6 +17,15 @@ def say(message: str) -> None:
     console.print(message)
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    console.quiet = True
+    try:
+        yield
+    finally:
+        console.quiet = False
+
+
 def duration_text(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"

@@ -1,15 +1,19 @@
 """Finds recipes and studies: Python files with a `get_config()`, by path or by shipped name."""
 
+import contextlib
 import os
-import runpy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ascjax import files
-from ascjax.config import Branch, Config, from_dict
+from ascjax.components import run_file
 from ascjax.errors import UserError, suggestion
+
+if TYPE_CHECKING:  # A config brings JAX with it, and `--help` lists the recipes.
+    from ascjax.config import Config
 
 T = TypeVar("T")
 
@@ -23,9 +27,9 @@ class Variant:
     """One row of a study: a recipe with changes, and any published accuracy and log loss."""
 
     name: str
-    recipe: str | Config
+    recipe: "str | Config"
     changes: Mapping[str, Any] = field(default_factory=dict)
-    without: Branch | None = None
+    without: str | None = None
     published: tuple[float, float] | None = None
 
 
@@ -39,23 +43,28 @@ class Study:
     name: str = "study"
 
 
-def recipe(source: str | os.PathLike[str] | Config) -> Config:
+def recipe(source: "str | os.PathLike[str] | Config") -> "Config":
     """Returns a fresh, checked config from a shipped name, a Python file or a config.
 
     A run's `config.json` gives the config that it was trained with.
     """
+    from ascjax.config import Config
+    from ascjax.config.stored import from_stored
+
     if isinstance(source, Config):
         return source.checked()
     if (path := Path(source).expanduser()).suffix.lower() == ".json":
         try:
             settings = files.read_json(path)
-            sections = {part.name: settings[part.name] for part in fields(Config)}
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            if not {"audio", "model", "train"} <= settings.keys():
+                raise KeyError("train")
+        except (OSError, ValueError, KeyError, AttributeError) as error:
             raise UserError(f"{path} is not a run's config.json ({error!r}).") from error
-        return from_dict(settings | sections)
+        return from_stored(settings, path).checked()
     config, name = _run(source, SHIPPED, Config)
     config.name = name
-    return config.checked()
+    with _blaming(path, "must define a network that runs"):
+        return config.checked()
 
 
 def study(source: str | os.PathLike[str] | Study) -> Study:
@@ -64,6 +73,30 @@ def study(source: str | os.PathLike[str] | Study) -> Study:
         return source
     found, name = _run(source, SHIPPED / "studies", Study)
     return Study(found.variants, found.seeds, found.published_on, name)
+
+
+def load_plugin(source: files.PathLike) -> None:
+    """Runs a file, so that the components that it defines are registered."""
+    if not (path := Path(source).expanduser()).is_file():
+        raise UserError(f"The plugin {str(source)!r} is not a file. Give the path to a .py file.")
+    with _blaming(path, "must be a Python file that runs"):
+        run_file(path)
+
+
+@contextlib.contextmanager
+def _blaming(path: Path, duty: str) -> Iterator[None]:
+    """Turns an error in a user's file into one message that has the line's number."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
+        where = f"line {lines[-1]}" if lines else "it"
+        raise UserError(
+            f"{path} {duty}, but {where} gave {type(error).__name__}: {error}"
+        ) from error
 
 
 def shipped_names(folder: Path = SHIPPED) -> list[str]:
@@ -79,15 +112,8 @@ def _run(source: str | os.PathLike[str], folder: Path, kind: type[T]) -> tuple[T
             f"{str(source)!r} is neither a file nor a shipped {kind.__name__.lower()}. "
             + suggestion(path.stem, names)
         )
-    try:
-        result = runpy.run_path(str(path))["get_config"]()
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(
-            f"{path} must define a get_config() that runs, but it gave "
-            f"{type(error).__name__}: {error}"
-        ) from error
+    with _blaming(path, "must define a get_config() that runs"):
+        result = run_file(path)["get_config"]()
     if not isinstance(result, kind):
         raise UserError(
             f"get_config() in {path} returns a {type(result).__name__}, but this command "

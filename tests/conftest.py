@@ -5,7 +5,8 @@ import jax
 import pytest
 from hypothesis import settings
 
-from ascjax.ops.program_cache import cache_compilations
+from ascjax import components
+from ascjax.machine.program_cache import cache_compilations
 from tests.support import tiny, write_classes
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -13,6 +14,9 @@ settings.load_profile("quick")
 # Two devices on any machine, so that every training test also runs the data-parallel path.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 jax.config.update("jax_num_cpu_devices", 2)
+# Compiling is most of the suite's time. This turns off LLVM's optimiser, and none of XLA's own.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,6 +49,13 @@ def trained(tones, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
     ascjax.train(tiny(), tones, workdir)
     return workdir
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """What a test registers is forgotten after it."""
+    copies = {kind: dict(components.registered(kind)) for kind in components.SECTIONS}
+    monkeypatch.setattr(components, "_registry", copies)
 
 
 @pytest.fixture

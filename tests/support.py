@@ -1,14 +1,19 @@
 """Synthetic audio and shrunken recipes."""
 
+import jax
 import numpy as np
 import soundfile
 
 import ascjax
+from ascjax.inference.saved import SavedModel
 from ascjax.main import main
+from ascjax.training.checkpoints import on_host
+from ascjax.training.step import Constants, learner_of, programs
 
 RATE = 8000
 PITCHES = {"high": 2400, "low": 300, "mid": 900}
 TESTS = 5  # The default split sets this many of the thirty tones aside.
+CONSTANTS = Constants(np.int32(3), np.float32(1.0), np.int32(10))
 
 SMALL = {
     "audio.sample_rate": RATE,
@@ -39,14 +44,36 @@ SMALL_RESNEXT = SMALL | {
 }
 
 
-def small_changes(name):
-    return SMALL_RESNEXT if name.startswith("resnext") else SMALL
+def small(name, changes=None, base=None):
+    """The changes that shrink a recipe, less those that it has no use for, and then `changes`."""
+    shrunk = (SMALL_RESNEXT if name.startswith("resnext") else SMALL) | (changes or {})
+    unused = (base or ascjax.recipe(name)).unused(shrunk).keys() - (changes or {}).keys()
+    return {key: value for key, value in shrunk.items() if key not in unused}
 
 
 def tiny(name="fusion", **changes):
     """`train__epochs=1` stands for `train.epochs`."""
     dotted = {key.replace("__", "."): value for key, value in changes.items()}
-    return ascjax.recipe(name).override(small_changes(name) | dotted)
+    return ascjax.recipe(name).override(small(name, dotted))
+
+
+def random_model(config, labels=("high", "low", "mid")):
+    rng = np.random.default_rng(0)
+
+    def drawn(path, x):
+        is_learned = path[0].key == "params"
+        return (rng.normal(0, 0.4, x.shape) if is_learned else rng.uniform(1, 2, x.shape)).astype(
+            "f"
+        )
+
+    variables = jax.tree.map_with_path(drawn, config.network(len(labels)).shapes())
+    return SavedModel(config, labels, variables, np.zeros(0, np.int64))
+
+
+def stepped(config, batch, constants=CONSTANTS):
+    """The state and the losses after a batch from `random_batch`."""
+    compiled = programs(learner_of(config, batch.targets.shape[-1]))
+    return on_host(compiled.steps(on_host(compiled.start(0)), batch, constants, np.int32(99)))
 
 
 def flags(changes):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import ascjax
 from ascjax import Config, UserError
-from ascjax.config import from_dict
+from ascjax.config.stored import from_stored, to_stored
 from tests.support import tiny
 
 
@@ -19,6 +20,7 @@ def test_text_overrides_take_their_fields_types():
             "model.widths": "(8, 16)",
             "model.branches": "waveform",
             "features.min_max": "True",
+            "augment.impulse_response_dir": "responses",
             "augment.impulse_response_device": "None",
             "name": "007",
         }
@@ -55,7 +57,7 @@ def test_any_text_gives_a_config_or_a_message(name, text):
     except UserError as error:
         assert re.search(r"[a-z]\.[a-z]|config|n_fft|bins|Lower|lower", str(error))
     else:
-        assert from_dict(ascjax.config.asdict(config)) == config
+        assert from_stored(json.loads(json.dumps(to_stored(config))), "") == config
 
 
 def test_a_mistyped_field_in_a_recipe_is_an_error(tmp_path):
@@ -65,9 +67,9 @@ def test_a_mistyped_field_in_a_recipe_is_an_error(tmp_path):
         ascjax.recipe(path)
 
 
-@pytest.mark.parametrize("section", ["", "train"])
+@pytest.mark.parametrize("section", ["", "train", "model", "augment"])
 def test_an_unknown_key_in_a_config_file_is_an_error(section, tmp_path):
-    settings = ascjax.config.asdict(Config())
+    settings = to_stored(Config())
     settings.get(section, settings)["epoch"] = 3
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(UserError, match="no field '.*epoch'"):
@@ -79,3 +81,43 @@ def test_only_a_runs_config_file_is_read_as_one(trained):
     for name in ("metrics.json", "clips.json", "missing.json", "model/model.json"):
         with pytest.raises(ascjax.UserError, match="is not a run's config.json"):
             ascjax.recipe(trained / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("compact", {"model.first_layer": "gabor"}, "the texture network has no such setting"),
+        ("spectrogram", {"model.first_layer": "gabor"}, "model.branches has no waveform"),
+        ("waveform", {"features.n_fft": 512}, "reads only views.waveform"),
+        ("compact", {"augment.shift_seconds": 0.1}, "reads only views.spectrogram"),
+        ("fusion", {"features.cqt_fmin": 30}, "features.kinds has no cqt"),
+        ("fusion", {"augment.pitch_semitones": 2}, "augment.pitch_shift is 0"),
+        ("fusion", {"augment.impulse_response": 1}, "impulse_response_dir is None"),
+        ("compact", {"range_test.sweeps": 2}, "train.learning_rate is set"),
+        ("fusion", {"train.teacher_weight": 1}, "there is no train.teacher"),
+    ],
+)
+def test_a_change_that_the_run_would_ignore_is_an_error(name, changes, reason):
+    with pytest.raises(UserError, match=f"no effect, because .*{reason}"):
+        ascjax.recipe(name).override(changes)
+
+
+def test_turning_off_what_a_run_lacks_is_allowed_and_assignments_are_checked_too():
+    config = ascjax.recipe("compact")
+    assert config.override({"augment.shift_seconds": 0}) == config
+    config.model.first_layer = "gabor"
+    with pytest.raises(UserError, match="no effect"):
+        config.checked()
+
+
+def test_another_network_starts_from_its_own_defaults_in_any_order_of_assignment():
+    config = ascjax.recipe("compact")
+    config.model.dropout = 0.2
+    config.model.architecture = "resnext"
+    model = pickle.loads(pickle.dumps(config)).checked().model
+    assert (model.widths, model.dropout) == ((128, 256, 512, 1024), 0.2)
+    assert "features.transient_bins" not in config.flat()
+
+
+def test_the_defaults_are_the_fusion_recipe():
+    assert Config(name="fusion").checked() == ascjax.recipe("fusion")

@@ -35,7 +35,7 @@ def jobs_of(stage: str, options: argparse.Namespace, overrides: list[str]) -> Jo
     """The jobs that a stage runs at once, as arguments to `python -m`."""
     output = options.output
     if stage == "compare":
-        flags = "--together", "--seconds=0.15", f"--output={output}/compare.json"
+        flags = "--compile-at-once", "--seconds=0.15", f"--output={output}/compare.json"
         return {"compare": ["tools.compare", *options.rows, *flags]}
     if stage == "benchmark":
         flags = "--config=fusion", f"--trace={output}/trace", f"--output={output}/benchmark.json"

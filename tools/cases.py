@@ -15,19 +15,20 @@ FILE_SECONDS, FILE_RATE = 10, 48_000
 SWEEPS, SWEEP_STEPS = 2, 3  # a short range test; the recipe's has 7 sweeps of 50 steps
 
 
-class Way(NamedTuple):
+class Contender(NamedTuple):
     """One side's way to do a row. Peers of one `kind` compete, and the fastest is reported.
 
-    `run` does the work once. If `times_itself`, it returns the seconds that count.
+    `run` does the work `repeats` times. If `times_itself`, it returns the seconds that count.
     """
 
     name: str
     kind: str
     run: Callable[[], Any]
     times_itself: bool = False
+    repeats: int = 1
 
 
-Ways = Iterator[Way]
+Contenders = Iterator[Contender]
 
 
 @dataclass(frozen=True)

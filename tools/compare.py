@@ -1,6 +1,6 @@
 """Times ascjax and its peers in turn on this machine, and prints the table of ratios.
 
-    python -m tools.compare [PATTERN...] [--no-compile] [--together] [--rounds=3] [--output=F.json]
+    python -m tools.compare [PATTERN...] [--no-compile] [--rounds=3] [--output=F.json]
 
 A pattern such as 'step/fusion/*' picks rows. Each side of each row runs in a process of its own,
 with the same allocator settings and the same timer. The sides alternate for several rounds, so that
@@ -25,21 +25,21 @@ import jax
 
 from ascjax import files
 from ascjax.evaluation.tables import Table
-from ascjax.ops import memory
+from ascjax.machine import memory
 from ascjax.progress import say
-from ascjax.workflows.benchmark import median_seconds
+from ascjax.workflows.timing import median_seconds
 from tools import limits
-from tools.cases import CASES, Case, Way, write_files
+from tools.cases import CASES, Case, Contender, write_files
 
 SIDES = ("ours", "peers")
 _HEADER = ["Work/recipe/batch", "Ours/s", "Peer/s", "Peer", "Ratio", "Range", "Of the limit"]
 
-_ways: list[Way] = []  # A worker keeps its compiled ways here between rounds.
+_contenders: list[Contender] = []  # A worker keeps its compiled contenders here between rounds.
 
 
 @dataclass
 class Timing:
-    """One way's first call, which includes compilation, and its speed in each round."""
+    """One contender's first call, which includes compilation, and its speed in each round."""
 
     name: str
     kind: str
@@ -54,16 +54,17 @@ class Timing:
 def _warm_up(side: str, case: Case, folder: Path, compiled: bool) -> list[Timing]:
     memory.keep_freed_memory()
     timings = []
-    for way in importlib.import_module(f"tools.{side}").ways(case, folder, compiled):
+    for contender in importlib.import_module(f"tools.{side}").contenders(case, folder, compiled):
         start = time.perf_counter()
-        jax.block_until_ready(None if way.times_itself else way.run())
-        timings.append(Timing(way.name, way.kind, time.perf_counter() - start))
-        _ways.append(way)
+        jax.block_until_ready(None if contender.times_itself else contender.run())
+        timings.append(Timing(contender.name, contender.kind, time.perf_counter() - start))
+        _contenders.append(contender)
     return timings
 
 
 def _time_round(seconds: float) -> list[float]:
-    return [way.run() if way.times_itself else median_seconds(way.run, seconds) for way in _ways]
+    times = [x.run() if x.times_itself else median_seconds(x.run, seconds) for x in _contenders]
+    return [time / x.repeats for time, x in zip(times, _contenders, strict=True)]
 
 
 def _worker() -> ProcessPoolExecutor:
@@ -121,9 +122,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--together", action="store_true", help="compile all rows at once")
+    parser.add_argument("--compile-at-once", action="store_true", help="compile all rows at once")
     parser.add_argument("--rounds", type=int, default=3, help="how often the sides alternate")
-    parser.add_argument("--seconds", type=float, default=1, help="for one way in one round")
+    parser.add_argument("--seconds", type=float, default=1, help="for one contender in one round")
     parser.add_argument("--output", type=Path, help="a JSON file for every measurement")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share a GPU.
@@ -134,7 +135,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for count in {case.files for case in cases}:
             write_files(Path(scratch, str(count), "audio"), count)
-        for wave in [cases] if options.together else [[case] for case in cases]:
+        for wave in [cases] if options.compile_at_once else [[case] for case in cases]:
             record |= measure(wave, Path(scratch), options)
     with _worker() as worker:
         most = worker.submit(limits.ceilings).result()

@@ -1,5 +1,6 @@
 """What the hardware could do at most: its measured ceilings, against a row's plain formulas."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,21 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from ascjax import Config
-from ascjax.ops import backend, memory, runtime
-from ascjax.workflows.benchmark import timed
+from ascjax.machine import backend, runtime
+from ascjax.machine.parallel import data_parallel
+from ascjax.machine.process import tune_process
 from ascjax.workflows.describe import describe, training_flops
+from ascjax.workflows.timing import timed
 from tools.cases import FILE_RATE, FILE_SECONDS, Case
 
 
 def ceilings() -> dict[str, float | str]:
     """A large matrix product at our default precision, and a large copy, on all devices at once."""
-    memory.keep_freed_memory()
-    runtime.use_every_core()
+    tune_process()
+    on_each = functools.partial(data_parallel, in_axes=(0,), out_axes=0)
     devices, side = jax.local_device_count(), 1024 if backend.on_cpu() else 8192
     square = np.random.default_rng(0).standard_normal((devices, side, side), np.float32)
-    square = jax.pmap(lambda x: x.astype(backend.compute_dtype("auto")))(square)
-    long = jax.pmap(lambda x: jnp.resize(x.astype(jnp.float32), 2**26))(square)
-    product, copy = jax.pmap(lambda x: x @ x), jax.pmap(jnp.negative)
+    square = on_each(lambda x: x.astype(backend.compute_dtype("auto")))(square)
+    long = on_each(lambda x: jnp.resize(x.astype(jnp.float32), 2**26))(square)
+    product, copy = on_each(lambda x: x @ x), on_each(jnp.negative)
     return {
         "hardware": runtime.hardware(devices),
         "flops": 2 * devices * side**3 / _best(lambda: product(square)),

@@ -16,23 +16,25 @@ from ascjax.data.layouts import load_dataset
 from ascjax.data.store import Store
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.saved import SavedModel, save_model
-from ascjax.ops import backend, runtime
-from ascjax.training.checkpoints import on_host
+from ascjax.machine import backend, runtime
+from ascjax.machine.program_cache import cache_compilations
 from ascjax.training.examples import training_examples
 from ascjax.training.feed import Examples, Feed
 from ascjax.training.prepare import prepare
 from ascjax.training.range_test import run_range_test
-from ascjax.training.step import programs
+from ascjax.training.step import learner_of, starting_state
 from ascjax.workflows.benchmark import BareStep, random_batch
-from tools.cases import CLASSES, SWEEP_STEPS, SWEEPS, Case, Way, Ways
+from tools.cases import CLASSES, SWEEP_STEPS, SWEEPS, Case, Contender, Contenders
 
 NOTHING = np.zeros(0, np.int64)
 
 
-def ways(case: Case, folder: Path, compiled: bool) -> Ways:
-    runtime.prepare_process(files.cache_root())
+def contenders(case: Case, folder: Path, compiled: bool) -> Contenders:
+    ascjax.tune_process()
+    cache_compilations(files.cache_root())
     run = _WORK[case.work](case, case.config(), folder)
-    yield Way("ascjax", "default", run, times_itself=case.work in ("resident", "streamed"))
+    repeats = runtime.steps_per_dispatch() if case.work == "step" else 1
+    yield Contender("ascjax", "default", run, case.work in ("resident", "streamed"), repeats)
 
 
 def _step(case: Case, config: Config, folder: Path) -> Any:
@@ -63,16 +65,17 @@ def _on_files(case: Case, config: Config, folder: Path) -> Any:
 def _range_test(case: Case, config: Config, folder: Path) -> Any:
     short = {"range_test.sweeps": SWEEPS, "range_test.steps": SWEEP_STEPS}
     config, rows = config.override(short | {"range_test.max_rate": 0.01}), np.arange(case.batch)
-    levels, gains, _, takes_response, _ = jax.tree.map(lambda x: x[0], random_batch(config, 1))
-    store = Store(levels, rows, gains, NOTHING, NOTHING, NOTHING, NOTHING, {})
+    pcm, gains, _, takes_response, _ = jax.tree.map(lambda x: x[0, 0], random_batch(config, 1))
+    store = Store(pcm, rows, gains, NOTHING, NOTHING, NOTHING, NOTHING, {})
     examples = Examples(store, rows, rows, rows[:, None] % CLASSES, CLASSES, takes_response)
     feed = Feed(examples, "auto", runtime.devices_for(case.batch))
-    start = on_host(programs(config, CLASSES).start(0))
-    return functools.partial(run_range_test, config, start, feed, None)
+    start = starting_state(learner := learner_of(config, CLASSES), 0, case.batch)
+    search = learner, config.range_test, start, feed, 0, case.batch, None
+    return functools.partial(run_range_test, *search)
 
 
 def _model(config: Config) -> SavedModel:
-    variables = on_host(programs(config, CLASSES).start(0)).variables
+    variables = starting_state(learner_of(config, CLASSES), 0, 1).variables
     return SavedModel(config, tuple(map(str, range(CLASSES))), variables, NOTHING)
 
 
@@ -103,7 +106,7 @@ def _prepare(case: Case, config: Config, folder: Path) -> Any:
             dataset = load_dataset(folder / "audio")
             data = prepare(dataset, config, None, NOTHING, Path(cache), False)
             feed = Feed(training_examples(data, config, None), "auto", 1)
-            return next(feed.batches(lambda _: np.arange(128), range(1)))
+            return next(feed.batches(lambda _: np.arange(128), [range(1)]))
 
     return first_batch
 

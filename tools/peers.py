@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ascjax import Config
 from tools import torch_models
-from tools.cases import CLASSES, Case, Way, Ways
+from tools.cases import CLASSES, Case, Contender, Contenders
 from tools.torch_predict import DEVICE, classifier, log_mel
 
 LAST = {"memory_format": torch.channels_last}
@@ -34,37 +34,39 @@ class Pending:
             torch.cuda.synchronize()
 
 
-def ways(case: Case, folder: Path, compiled: bool) -> Ways:
+def contenders(case: Case, folder: Path, compiled: bool) -> Contenders:
     torch.backends.cudnn.benchmark = True
     config, audio = case.config(), folder / "audio"
     if case.work == "prepare":
-        yield Way("librosa", "float32", functools.partial(prepare, audio))
+        yield Contender("librosa", "float32", functools.partial(prepare, audio))
     elif case.work in ("mel", "cqt"):
         yield from front_ends(case, config)
     elif case.work == "evaluate":
-        yield Way("PyTorch script", OWN_PRECISION, functools.partial(classifier(config), audio))
+        yield Contender(
+            "PyTorch script", OWN_PRECISION, functools.partial(classifier(config), audio)
+        )
     elif case.work == "command":
         command = [sys.executable, "-m", "tools.torch_predict", case.recipe, audio]
         run = functools.partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
-        yield Way("PyTorch script", OWN_PRECISION, run)
+        yield Contender("PyTorch script", OWN_PRECISION, run)
     else:
         yield from networks(case, config, compiled)
 
 
-def networks(case: Case, config: Config, compiled: bool) -> Ways:
+def networks(case: Case, config: Config, compiled: bool) -> Contenders:
     is_step, precisions = case.work == "step", {OWN_PRECISION}
     if is_step and case.recipe == "fusion":
         precisions.add("bfloat16")
     for compiles, precision in itertools.product(sorted({False, compiled}), sorted(precisions)):
         name = "torch.compile" if compiles else "PyTorch eager"
         step = network(case, config, compiles, precision, live=not case.trains)
-        yield Way(name, precision, waited_for(case, step))
+        yield Contender(name, precision, waited_for(case, step))
         if DEVICE == "cuda" and case.work in ("step", "resident", "streamed"):
-            yield Way(name, f"{precision}, as a CUDA graph", waited_for(case, captured(step)))
+            yield Contender(name, f"{precision}, as a CUDA graph", waited_for(case, captured(step)))
     if is_step and case.recipe != "fusion":
         name = "nnAudio + eager" if case.recipe == "resnext" else "torch.stft + eager"
         step = network(case, config, False, OWN_PRECISION, live=True)
-        yield Way(name, "with front end", waited_for(case, step))
+        yield Contender(name, "with front end", waited_for(case, step))
 
 
 def waited_for(case: Case, step: Callable[[], None]) -> Callable[[], Pending]:
@@ -137,18 +139,18 @@ def network(
     return step
 
 
-def front_ends(case: Case, config: Config) -> Ways:
+def front_ends(case: Case, config: Config) -> Contenders:
     audio, rate, hop = case.audio(), config.audio.sample_rate, config.features.hop_length
     tensor, layer = torch.from_numpy(audio).to(DEVICE), nnaudio_layer(config, case.work)
     if case.work == "cqt":
         scale = {"sr": rate, "hop_length": hop, "fmin": 55, "n_bins": 128, "bins_per_octave": 16}
-        yield Way("librosa", "float32", lambda: np.abs(librosa.cqt(audio, **scale)))
-        yield Way("nnAudio", "float32", lambda: (layer(tensor), Pending()))
+        yield Contender("librosa", "float32", lambda: np.abs(librosa.cqt(audio, **scale)))
+        yield Contender("nnAudio", "float32", lambda: (layer(tensor), Pending()))
         return
     with_stft = log_mel(rate, 2048, hop, 128)
-    yield Way("librosa", "float32", lambda: librosa_log_mel(audio, rate, hop))
-    yield Way("nnAudio", "float32", lambda: (layer(tensor).log(), Pending()))
-    yield Way("torch.stft", "float32", lambda: (with_stft(tensor), Pending()))
+    yield Contender("librosa", "float32", lambda: librosa_log_mel(audio, rate, hop))
+    yield Contender("nnAudio", "float32", lambda: (layer(tensor).log(), Pending()))
+    yield Contender("torch.stft", "float32", lambda: (with_stft(tensor), Pending()))
 
 
 def librosa_log_mel(audio: np.ndarray, rate: int, hop: int) -> np.ndarray:

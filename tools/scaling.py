@@ -19,9 +19,9 @@ from ascjax.evaluation.tables import Table
 
 _STORE = """
 import sys, time, pathlib
-from ascjax.config import Audio
+from ascjax.settings import Audio
 from ascjax.data import layouts, loader, store
-from ascjax.ops import memory
+from ascjax.machine import memory
 if sys.argv[3:]:
     memory.keep_freed_memory()  # as training does
 start = time.perf_counter()

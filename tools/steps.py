@@ -5,11 +5,12 @@ python -m tools.steps [BATCH_SIZE]
 
 import sys
 
-from ascjax import files, recipe
+from ascjax import recipe, tune_process
 from ascjax.evaluation.tables import Table
-from ascjax.ops import runtime
-from ascjax.workflows.benchmark import BareStep, timed
+from ascjax.machine import runtime
+from ascjax.workflows.benchmark import BareStep
 from ascjax.workflows.describe import training_flops
+from ascjax.workflows.timing import timed
 
 RECIPES = "fusion_workshop fusion_concat fusion_mfb fusion_expanded spectrogram waveform"
 # Mixup and the shifts are part of the recipe. The others are applied to every example.
@@ -26,11 +27,12 @@ VARIANTS = [
 
 
 def main(batch_size: int = 32) -> None:
-    runtime.prepare_process(files.cache_root())
+    tune_process()
     rows, devices = [], runtime.devices_for(batch_size)
     for name, changes in VARIANTS:
         config = recipe(name).override(changes | {"train.batch_size": batch_size})
-        speed = batch_size / timed(BareStep(config, devices))[0]
+        step = BareStep(config, devices)
+        speed = step.segments / timed(step)[0]
         text = ", ".join(f"{key.partition('.')[2]}={value}" for key, value in changes.items())
         rows.append([name, text, f"{speed:,.1f}", f"{speed * training_flops(config) / 1e9:,.0f}"])
     title = f"Batch {batch_size} on {runtime.hardware(devices)}"

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ascjax.config import Config
-from ascjax.models.network import variable_shapes
 
 
 def named(**layers: nn.Module) -> nn.Sequential:
@@ -163,7 +162,7 @@ class Texture(nn.Module):
         super().__init__()
         self.tones = Modulations(config.model.widths, (4, 2), 8)
         self.transients = Modulations(config.model.widths, (2, 4), 4)
-        (count,) = variable_shapes(config, classes)["params"]["statistics"]["bias"].shape
+        (count,) = config.network(classes).shapes()["params"]["statistics"]["bias"].shape
         self.statistics, self.drop = nn.BatchNorm1d(count), nn.Dropout(config.model.dropout)
         self.output = nn.Linear(count, classes)
 

@@ -19,8 +19,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ascjax import Config, recipe
 from ascjax.evaluation.tables import Table
-from ascjax.ops import backend
-from ascjax.ops.parallel import DEVICES
+from ascjax.machine import backend
+from ascjax.machine.parallel import DEVICES
 from ascjax.training.step import Constants, initial_state, train_step
 from ascjax.workflows.benchmark import CLASSES, random_batch
 

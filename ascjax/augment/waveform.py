@@ -1,101 +1,111 @@
-"""Changes to one example's audio. All but `crop` keep its length."""
+"""Changes to the audio of one example. All but `crop` keep its length."""
 
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from msgspec import Meta
 
-from ascjax.frontends.stft import inverse_stft, stft
+from ascjax.augment import draws, vocoder
+from ascjax.components import augmentation
+from ascjax.machine.parallel import WHOLE, Shard
+from ascjax.ops import scheduling
+from ascjax.settings import NonNegative, Positive, Probability
 
 Audio = Float[Array, " samples"]
+Speed = Annotated[float, Meta(ge=0.25, le=4)]
 
-_VOCODER_FFT, _OVERLAP, _OVERSAMPLING = 2048, 4, 4
 
-
-def crop(key: PRNGKeyArray, audio: Audio, length: int) -> Float[Array, " length"]:
+@augmentation("crop", switches=("crop_seconds",), title="random cropping")
+def crop(
+    key: PRNGKeyArray, audio: Audio, *, sample_rate: int, crop_seconds: Positive | None = None
+) -> Float[Array, " length"]:
+    """A random stretch of this length, or all of the audio if it is no longer."""
+    length = min(round(crop_seconds * sample_rate), len(audio)) if crop_seconds else len(audio)
     start = jax.random.randint(key, (), 0, len(audio) - length + 1)
     return jax.lax.dynamic_slice_in_dim(audio, start, length)
 
 
-def shift(key: PRNGKeyArray, audio: Audio, most: int) -> Audio:
-    """Rotates by up to `most` samples either way."""
-    return jnp.roll(audio, jax.random.randint(key, (), -most, most + 1))
+@augmentation(
+    "impulse_response",
+    switches=("impulse_response", "impulse_response_dir"),
+    whole_batch=True,
+    title="impulse responses",
+)
+def impulse_response(
+    key: PRNGKeyArray,
+    audio: Float[Array, "batch samples"],
+    *,
+    responses: Float[Array, "count taps"],
+    takes_response: Bool[Array, " batch"] | bool = True,
+    shard: Shard = WHOLE,
+    impulse_response: Probability = 0.6,
+    impulse_response_dir: str | None = None,
+    impulse_response_device: str | None = "a",
+) -> Float[Array, "batch samples"]:
+    """Convolves some examples with one of the `responses`, and cuts the tail.
 
-
-def gain(key: PRNGKeyArray, audio: Audio, most_db: float) -> Audio:
-    return audio * 10 ** (uniform(key, -most_db, most_db) / 20)
-
-
-def add_noise(key: PRNGKeyArray, audio: Audio, amplitudes: tuple[float, float]) -> Audio:
-    level_key, noise_key = jax.random.split(key)
-    noise = jax.random.normal(noise_key, audio.shape, audio.dtype)
-    return audio + uniform(level_key, *amplitudes) * noise
-
-
-def mask(key: PRNGKeyArray, audio: Audio, most: float) -> Audio:
-    """Silences one stretch of up to the share `most` of the length."""
-    return jnp.where(random_span(key, len(audio), most), 0, audio)
-
-
-def random_span(key: PRNGKeyArray, size: int, most: float) -> Array:
-    """True on one random run of up to the share `most` of `size` positions."""
-    length_key, start_key = jax.random.split(key)
-    length = jax.random.randint(length_key, (), 0, int(most * size) + 1)
-    position = jnp.arange(size) - jax.random.randint(start_key, (), 0, size - length + 1)
-    return (position >= 0) & (position < length)
-
-
-def uniform(key: PRNGKeyArray, low: float, high: float) -> Float[Array, ""]:
-    return jax.random.uniform(key, (), jnp.float32, low, high)
-
-
-def reverberate(key: PRNGKeyArray, audio: Audio, responses: Float[Array, "count taps"]) -> Audio:
-    """Convolves with one of the impulse responses, and cuts the tail."""
-    response = responses[jax.random.randint(key, (), 0, len(responses))]
-    size = 2 ** math.ceil(math.log2(len(audio) + len(response) - 1))
-    return jnp.fft.irfft(jnp.fft.rfft(audio, size) * jnp.fft.rfft(response, size))[: len(audio)]
-
-
-def time_stretch(audio: Audio, rate: Array | float, length: int | None = None) -> Audio:
-    """Plays `rate` times as fast at the same pitch, looping if the audio runs out.
-
-    A phase vocoder. It reads only frames that lie inside the audio, because a padded first frame
-    would leave its wrong phases in every frame after it.
+    A run fills in `responses` from the folder, and `takes_response` from the device's name.
     """
-    length = length or len(audio)
-    n_fft = min(_VOCODER_FFT, 2 ** int(math.log2(len(audio) / 2)))
-    hop = n_fft // _OVERLAP
-    spectra = stft(audio, n_fft, hop)
-    magnitude = jnp.abs(spectra)
-    phasor = jnp.where(magnitude > 1e-20, spectra / jnp.maximum(magnitude, 1e-20), 1)
-    lead = _OVERLAP - 1  # frames that start before the output does
-    frames = np.arange(-lead, math.ceil(length / hop), dtype=np.float32).clip(min=0)
-    position = jnp.asarray(frames * rate) % (len(spectra) - 1)
-    before, weight = position.astype(jnp.int32), (position % 1)[:, None]
-    turns = phasor[before + 1] * phasor[before].conj()
-    # Products of unit phasors advance the phase with no angle to unwrap.
-    first = phasor[:1] * turns[:1].conj() ** lead
-    phases = jax.lax.associative_scan(jnp.multiply, jnp.concatenate([first, turns[:-1]]))
-    blended = (1 - weight) * magnitude[before] + weight * magnitude[before + 1]
-    return inverse_stft(blended * phases, hop)[:length]
+    size = 2 ** math.ceil(math.log2(audio.shape[1] + responses.shape[1] - 1))
+
+    def convolved(key: PRNGKeyArray, x: Audio) -> Audio:
+        response = jnp.asarray(responses)[jax.random.randint(key, (), 0, len(responses))]
+        return jnp.fft.irfft(jnp.fft.rfft(x, size) * jnp.fft.rfft(response, size))[: len(x)]
+
+    chance_key, response_key = jax.random.split(key)
+    chosen = draws.chosen(chance_key, impulse_response, len(audio), shard) & takes_response
+    return scheduling.where_chosen(chosen, convolved, shard.keys(response_key, len(audio)), audio)
 
 
-def pitch_shift(audio: Audio, semitones: Array | float, most: float) -> Audio:
-    """Moves the pitch by at most `most` semitones, at the same speed."""
-    ratio = 2 ** (semitones / 12)
-    faster = _resample(audio, ratio, math.ceil(len(audio) * 2 ** (most / 12)))
-    return time_stretch(faster, 1 / ratio, len(audio))
+@augmentation("time_stretch", title="time stretching")
+def time_stretch(
+    key: PRNGKeyArray, audio: Audio, *, stretch_range: tuple[Speed, Speed] = (0.8, 1.25)
+) -> Audio:
+    """Plays at a random speed and the same pitch."""
+    return vocoder.stretched(audio, draws.uniform(key, *stretch_range))
 
 
-def _resample(audio: Audio, ratio: Array | float, length: int) -> Float[Array, " length"]:
-    """Reads the looped audio every `ratio` samples, less what would alias."""
-    spectrum, size = jnp.fft.rfft(audio), _OVERSAMPLING * len(audio)
-    kept = np.arange(len(spectrum), dtype=np.float32) * ratio < len(spectrum) - 1
-    fine = _OVERSAMPLING * jnp.fft.irfft(jnp.where(kept, spectrum, 0), size)
-    # Positions are a coarse part plus a fine one; a single float32 product would jitter.
-    step = jnp.round(jnp.asarray(ratio) * _OVERSAMPLING * 1024).astype(jnp.int32)
-    blocks, rest = np.divmod(np.arange(length, dtype=np.int32), 1024)
-    before, weight = blocks * step + rest * step // 1024, (rest * step % 1024) / 1024
-    return (1 - weight) * fine[before % size] + weight * fine[(before + 1) % size]
+@augmentation("pitch_shift", title="pitch shifting")
+def pitch_shift(
+    key: PRNGKeyArray, audio: Audio, *, pitch_semitones: Annotated[float, Meta(gt=0, le=24)] = 4.0
+) -> Audio:
+    """Moves the pitch by up to this much either way, at the same speed."""
+    semitones = draws.uniform(key, -pitch_semitones, pitch_semitones)
+    return vocoder.transposed(audio, semitones, pitch_semitones)
+
+
+@augmentation("noise", title="additive noise")
+def noise(
+    key: PRNGKeyArray,
+    audio: Audio,
+    *,
+    noise_range: tuple[NonNegative, NonNegative] = (0.001, 0.015),
+) -> Audio:
+    """Adds Gaussian noise of a random amplitude."""
+    level_key, noise_key = jax.random.split(key)
+    hiss = jax.random.normal(noise_key, audio.shape, audio.dtype)
+    return audio + draws.uniform(level_key, *noise_range) * hiss
+
+
+@augmentation("time_mask", title="time masking")
+def time_mask(key: PRNGKeyArray, audio: Audio, *, time_mask_fraction: Probability = 0.5) -> Audio:
+    """Silences one stretch of up to this share of the length."""
+    return jnp.where(draws.random_span(key, len(audio), time_mask_fraction), 0, audio)
+
+
+@augmentation("gain", switches=("gain_db",), title="random gain")
+def gain(key: PRNGKeyArray, audio: Audio, *, gain_db: NonNegative = 0.0) -> Audio:
+    """Changes the level by up to this much either way."""
+    return audio * 10 ** (draws.uniform(key, -gain_db, gain_db) / 20)
+
+
+@augmentation("shift", on="waveform", switches=("shift_seconds",), title="time shifting")
+def shift(
+    key: PRNGKeyArray, audio: Audio, *, sample_rate: int, shift_seconds: NonNegative = 0.5
+) -> Audio:
+    """Rotates by up to this much either way."""
+    most = round(shift_seconds * sample_rate)
+    return jnp.roll(audio, jax.random.randint(key, (), -most, most + 1))

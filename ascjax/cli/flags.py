@@ -20,7 +20,8 @@ class Command:
 
     @property
     def flags(self) -> list[str]:
-        return [*self.required.split(), *self.optional.split(), "cache_dir"]
+        plugin = ["plugin"] if {"config", "model"} & set(self.required.split()) else []
+        return [*self.required.split(), *self.optional.split(), *plugin, "cache_dir"]
 
 
 _RUNS = "workdir skip_bad_files distributed coordinator num_processes process_id"
@@ -81,6 +82,7 @@ def _define() -> flags.FlagValues:
         "by": "The column whose values are held out in turn, such as city, device or fold.",
         "cache_dir": "Where decoded audio and compiled programs go.",
         "plot": "A PNG, PDF or SVG file for the timeline of one recording.",
+        "without": "A branch to remove: a fusion model's waveform or spectrogram.",
         "trace": "A folder for a profiler trace.",
         "label": "The entry's label, such as Name_Lab_task1a_1.",
         "development": "The development set, whose test results go in the entry.",
@@ -89,6 +91,7 @@ def _define() -> flags.FlagValues:
         flags.DEFINE_string(name, None, text, values)
     for name, text in {
         "model": "Runs' folders, separated by commas.",
+        "plugin": "Python files that define networks, views or augmentations, separated by commas.",
         "seeds": "Seeds in place of the study's own, separated by commas.",
         "batch_sizes": "Batch sizes to time, separated by commas.",
         "precisions": "Precisions to time: float32, mixed or both.",
@@ -104,7 +107,6 @@ def _define() -> flags.FlagValues:
         flags.DEFINE_boolean(name, False, text, values)
     flags.DEFINE_enum("format", None, ["csv", "json", "dcase"], "The output's format.", values)
     flags.DEFINE_enum("task", None, ["1a", "1b"], "The task, which --label also names.", values)
-    flags.DEFINE_enum("without", None, ["waveform", "spectrogram"], "Remove a branch.", values)
     flags.DEFINE_float("overlap", 0, "The share by which windows overlap.", 0, 0.95, values)
     flags.DEFINE_float("smooth", 0, "Average the timeline over this many seconds.", 0, None, values)
     flags.DEFINE_integer("classes", 10, "The number of classes.", 2, None, values)

@@ -19,14 +19,7 @@ def _config(call: Invocation) -> Config:
 
 
 def _run_options(call: Invocation) -> dict[str, Any]:
-    """Joins the other hosts, if asked to, and gives the options that every run takes."""
-    flags = call.flags
-    place = flags.coordinator, flags.num_processes, flags.process_id
-    if flags.distributed or any(part is not None for part in place):
-        from ascjax.training.hosts import join
-
-        join(*place)
-    return {"cache_dir": flags.cache_dir, "skip_bad_files": flags.skip_bad_files}
+    return {"cache_dir": call.flags.cache_dir, "skip_bad_files": call.flags.skip_bad_files}
 
 
 def _numbers(call: Invocation, flag: str) -> list[int]:
@@ -115,11 +108,8 @@ def benchmark(call: Invocation) -> None:
     if flags.output:
         outputs.claim_file(flags.output, "benchmark")
 
-    from ascjax.ops import memory, runtime
     from ascjax.workflows.benchmark import benchmark
 
-    memory.keep_freed_memory()  # and no compilation cache, so that compile times are true
-    runtime.use_every_core()
     sizes = _numbers(call, "batch_sizes")
     result = benchmark(config, sizes, flags.precisions, flags.segments, flags.trace)
     header = [
@@ -150,7 +140,16 @@ def benchmark(call: Invocation) -> None:
     stages = result["stage_seconds_per_segment"].items()
     rows = [[name.replace("_", " "), f"{1000 * seconds:.3f}"] for name, seconds in stages]
     tables.Table("A step on one device", ["Stage", "ms per segment"], rows).print()
-    rows = [[str(x["batch_size"]), f"{x['segments_per_second']:,.1f}"] for x in result["predict"]]
-    tables.Table("Prediction", ["Batch", "Segments/s"], rows).print()
+    (bare,), reached = result["predict"], result["segments_per_second_on_files"]
+    speeds = {
+        "The bare train step": result["train_segments_per_second"],
+        "train: its loop, with loading and checkpoints": reached["train_loop"],
+        "train: a short run, from decoding to the report": reached["train_start_to_end"],
+        f"A bare prediction of {bare['batch_size']}, one at a time": bare["segments_per_second"],
+        "predict: one long file": reached["predict_one_file"],
+        "predict: a file for each segment": reached["predict_files"],
+    }
+    rows = [[name, f"{speed:,.1f}"] for name, speed in speeds.items()]
+    tables.Table("What the commands reach on files", ["Work", "Segments/s"], rows).print()
     if flags.output:
         files.write_json(Path(flags.output), result)

@@ -1,13 +1,14 @@
 """A clip is a file, or a span of one. All the spans of a file come from one pass over it."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from ascjax.data.audio import from_file
-from ascjax.data.recording import BadAudioError, Recording, Samples
+from ascjax.data.recording import BadAudioError, InMemory, Recording, Samples, from_array
 from ascjax.data.workers import in_parallel
 
 T = TypeVar("T")
@@ -21,42 +22,45 @@ _END_TOLERANCE_SECONDS = 0.1
 class Clip(NamedTuple):
     """A span in seconds. With no `end`, the clip is the whole file."""
 
-    path: str
+    path: str | InMemory
     start: float = 0.0
     end: float = math.inf
 
     def __str__(self) -> str:
         span = f" ({self.start:.10g} to {self.end:.10g} s)"
-        return self.path + span * (self.end < math.inf)
+        return str(self.path) + span * (self.end < math.inf)
 
 
 def each_clip(
     title: str, work: Callable[[Recording], T], clips: Sequence[Clip]
 ) -> Iterator[T | BadAudioError]:
     """Yields each clip's result, or why it has none, in order. Files are read on all cores."""
-    return each_file(title, lambda of_file: read_clips(work, of_file), clips)
+    results = in_parallel(title, lambda of_file: read_clips(work, of_file), by_file(clips))
+    return itertools.chain.from_iterable(results)
 
 
-def each_file(
-    title: str, work: Callable[[list[Clip]], list[T]], clips: Sequence[Clip]
-) -> Iterator[T]:
-    """As `each_clip`, for `work` that takes all the neighbouring clips of one file."""
-    by_file = [list(group) for _, group in itertools.groupby(clips, lambda clip: clip.path)]
-    return itertools.chain.from_iterable(in_parallel(title, work, by_file))
+def by_file(clips: Sequence[Clip]) -> list[list[Clip]]:
+    """The runs of neighbouring clips that come from one file."""
+    return [list(group) for _, group in itertools.groupby(clips, lambda clip: clip.path)]
 
 
 def read_clips(work: Callable[[Recording], T], clips: Sequence[Clip]) -> list[T | BadAudioError]:
     """The results for some clips of one file, in memory that does not grow with the file."""
     results: dict[Clip, T | BadAudioError] = {}
-    for ordered in _passes(clips):
-        reader = None
-        for clip, following in itertools.zip_longest(ordered, ordered[1:]):
-            try:
-                reader = reader or _Reader(from_file(clip.path))
-                results[clip] = work(reader.span(clip, following))
-            except BadAudioError as error:
-                results[clip] = BadAudioError(str(error))  # a copy, whose traceback holds no audio
+    for clip, start in openers(clips):
+        try:
+            results[clip] = work(start())
+        except BadAudioError as error:
+            results[clip] = BadAudioError(str(error))  # This copy's traceback holds no audio.
     return [results[clip] for clip in clips]
+
+
+def openers(clips: Sequence[Clip]) -> Iterator[tuple[Clip, Callable[[], Recording]]]:
+    """Each distinct clip of one file, with the function that opens it. Read them in turn."""
+    for ordered in _passes(clips):
+        reader = _Reader(ordered[0].path)
+        for clip, following in itertools.zip_longest(ordered, ordered[1:]):
+            yield clip, functools.partial(reader.span, clip, following)
 
 
 def _passes(clips: Sequence[Clip]) -> list[list[Clip]]:
@@ -74,10 +78,21 @@ def _passes(clips: Sequence[Clip]) -> list[list[Clip]]:
 class _Reader:
     """Hands out spans of a recording in order, and keeps only what the next one will need."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording, self._read = recording, 0
+    def __init__(self, source: str | InMemory) -> None:
+        self._source, self._read = source, 0
+        self._opened: Recording | None = None
         self._kept: collections.deque[tuple[int, Samples]] = collections.deque()
         self._error: BadAudioError | None = None
+
+    @property
+    def _recording(self) -> Recording:
+        if self._opened is None:
+            source = self._source
+            if isinstance(source, InMemory):
+                self._opened = from_array(source.audio, source.sample_rate)
+            else:
+                self._opened = from_file(source)
+        return self._opened
 
     def span(self, clip: Clip, following: Clip | None) -> Recording:
         rate = self._recording.sample_rate

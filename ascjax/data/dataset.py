@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from ascjax.data.clips import Clip
+from ascjax.data.recording import InMemory
 from ascjax.data.times import SPAN
 from ascjax.errors import UserError, listing
 
@@ -20,7 +21,8 @@ class Dataset:
     """Clips sorted by name. Every column is text; `filename` is relative to `root`.
 
     `label` is empty for unlabelled clips. `split`, where there is one, is train, validation, test
-    or unused. `test_fold` is the official fold to test on when the user names none.
+    or unused. `test_fold` is the official fold to test on when the user names none. `arrays` has
+    the audio by name, for a data set that is in memory.
     """
 
     source: Path
@@ -28,13 +30,16 @@ class Dataset:
     clips: pd.DataFrame
     multi_label: bool = False
     test_fold: str | None = None
+    arrays: Mapping[str, InMemory] | None = None
 
     @property
     def name(self) -> str:
         return self.source.stem if self.source.is_file() else self.source.name
 
-    def paths(self) -> list[str]:
+    def paths(self) -> list[str | InMemory]:
         names = self.clips["filename"]
+        if self.arrays:
+            return [self.arrays[name] for name in names]
         return [_on_disk(name if _is_absolute(name) else f"{self.root}/{name}") for name in names]
 
     def require_labels(self) -> None:

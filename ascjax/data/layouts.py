@@ -1,34 +1,52 @@
 """Recognises a data set from its folder or manifest."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
-from ascjax.data import audioset, label_tracks
+from ascjax.data import audioset, in_memory, label_tracks
 from ascjax.data.audio import find_files, is_audio
-from ascjax.data.csv_text import require
 from ascjax.data.dataset import Dataset
 from ascjax.data.file_names import with_name_metadata, with_pieces
-from ascjax.data.manifest import read_manifest, tidy_label
+from ascjax.data.manifest import SPLITS, listed_dataset, read_manifest, tidy_label
 from ascjax.data.times import SPAN
 from ascjax.errors import UserError, listing
 from ascjax.files import PathLike
 
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "validate", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "evaluation", "evaluate", "eval"], "test"),
-    "unused": "unused",
-}
 _LIST_NAMES = ("meta.csv", "meta.txt", "manifest.csv", "metadata.csv")
 _DCASE_COLUMNS = ("filename", "label", "location")
 
 
-def load_dataset(data: PathLike) -> Dataset:
-    """Reads a data set's folder, a folder of class folders, or a manifest. It opens no audio."""
+Data: TypeAlias = PathLike | pd.DataFrame | Dataset
+
+
+def load_dataset(data: Data) -> Dataset:
+    """Reads a data set's folder, class folders, a manifest or a DataFrame. It opens no audio."""
+    if isinstance(data, Dataset):
+        return data
+    found = in_memory.from_frame(data) if isinstance(data, pd.DataFrame) else _on_disk(data)
+    clips = found.clips if "label" in found.clips else found.clips.assign(label="")
+    if has_spans := SPAN[0] in clips:
+        clips = clips.sort_values(SPAN, key=lambda times: times.replace("", "0").astype(float))
+    clips = clips.sort_values("filename", ignore_index=True, kind="stable")
+    clips = with_pieces(with_name_metadata(clips))
+    if has_spans:  # The spans of a file are one recording, unless the list says otherwise.
+        listed = clips.reindex(columns=["recording"], fill_value="")["recording"]
+        clips["recording"] = listed.where(listed != "", clips["filename"])
+    return dataclasses.replace(found, clips=clips)
+
+
+def _on_disk(data: PathLike) -> Dataset:
+    if not isinstance(data, str | os.PathLike):
+        raise UserError(
+            f"The data is a {type(data).__name__}. Give a path, a DataFrame, or "
+            "ascjax.from_arrays(audio, labels, sample_rate)."
+        )
     source = Path(data).expanduser().absolute()
     if not str(data) or not source.exists():
         raise UserError(f"The data {str(data)!r} does not exist. Give a folder or a manifest.")
@@ -47,30 +65,12 @@ def load_dataset(data: PathLike) -> Dataset:
             _class_folders,
         ]
     )
-    found = next(dataset for read in readers if (dataset := read(source)))
-    clips = found.clips if "label" in found.clips else found.clips.assign(label="")
-    if has_spans := SPAN[0] in clips:
-        clips = clips.sort_values(SPAN, key=lambda times: times.replace("", "0").astype(float))
-    clips = clips.sort_values("filename", ignore_index=True, kind="stable")
-    clips = with_pieces(with_name_metadata(clips))
-    if has_spans:  # The spans of a file are one recording, unless the list says otherwise.
-        listed = clips.reindex(columns=["recording"], fill_value="")["recording"]
-        clips["recording"] = listed.where(listed != "", clips["filename"])
-    return dataclasses.replace(found, source=source, clips=clips)
+    return dataclasses.replace(next(x for read in readers if (x := read(source))), source=source)
 
 
 def _manifest(path: Path) -> Dataset:
     unnamed = _DCASE_COLUMNS if path.name == "meta.txt" else _DCASE_COLUMNS[:2]
-    clips = read_manifest(path, unnamed)
-    if "label" in clips and (clips["label"] != "").any():
-        require(path, clips, clips["label"] != "", "has no label")
-    if "split" in clips:
-        splits = clips["split"].str.lower().map(_SPLITS)
-        require(path, clips, splits.notna(), "needs a split of train, validation, test or unused")
-        clips = clips.assign(split=splits)[splits != "unused"]
-        if clips.empty:
-            raise UserError(f"{path} marks every clip as unused.")
-    return Dataset(path, path.parent, clips)
+    return listed_dataset(path, read_manifest(path, unnamed))
 
 
 def _listed_folder(folder: Path) -> Dataset | None:
@@ -145,7 +145,7 @@ def _class_folders(folder: Path) -> Dataset:
     rest = clips["filename"]
     if rest.str.startswith("audio/").all():
         rest = rest.str.removeprefix("audio/")
-    splits = rest.str.partition("/")[0].str.lower().map(_SPLITS)
+    splits = rest.str.partition("/")[0].str.lower().map(SPLITS)
     # "train" alone may be a scene, but not beside "test" or "validation".
     if splits.nunique() > 1 or (splits.notna().all() and rest.str.contains("/.*/").all()):
         if splits.isna().any():

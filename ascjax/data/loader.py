@@ -1,18 +1,21 @@
 """Which segments each step trains on, and the grain pipeline that fetches them ahead of time."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import grain
 import numpy as np
 from jaxtyping import Float, Int
 
-from ascjax.data.workers import THREADS
+from ascjax.cores import THREADS
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _MOST_TIMES_USUAL = 5
+_REQUESTS_LISTED = 2**16
 
 
 class Order:
@@ -65,15 +68,14 @@ def capped_weights(
     return weights
 
 
-def prefetched(fetch: Callable[[int], T], steps: range) -> Iterator[T]:
-    """`fetch(step)` for each step, in order. One element is a whole batch, to spare the GIL."""
-    if not steps:
-        return
-    threads = min(8, THREADS)
+def prefetched(fetch: Callable[[S], T], requests: Iterable[S]) -> Iterator[T]:
+    """`fetch` for each request, in order. One element is a whole batch, to spare the GIL."""
+    threads, remaining = min(8, THREADS), iter(requests)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-    dataset = grain.MapDataset.range(steps.start, steps.stop).map(fetch)
-    batches = iter(dataset.to_iter_dataset(options))
-    try:
-        yield from batches
-    finally:
-        batches.close()
+    # Grain wants a list, and a run can have too many steps to list at once.
+    while some := list(itertools.islice(remaining, _REQUESTS_LISTED)):
+        batches = iter(grain.MapDataset.source(some).map(fetch).to_iter_dataset(options))
+        try:
+            yield from batches
+        finally:
+            batches.close()

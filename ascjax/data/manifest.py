@@ -7,9 +7,16 @@ from pathlib import Path
 import pandas as pd
 
 from ascjax.data.csv_text import read_table, require
+from ascjax.data.dataset import Dataset
 from ascjax.data.times import SPAN, with_spans
 from ascjax.errors import UserError
 
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "validate", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "evaluation", "evaluate", "eval"], "test"),
+    "unused": "unused",
+}
 _CASELESS = ("location", "recording", "device", "city")
 
 
@@ -41,6 +48,19 @@ def as_clips(path: Path, table: pd.DataFrame, has_spans: bool = True) -> pd.Data
     problem = f"lists {what} that another line lists with other values"
     require(path, table, ~table.duplicated(identity, keep=False), problem)
     return table
+
+
+def listed_dataset(path: Path, clips: pd.DataFrame) -> Dataset:
+    """The data set of a user's own list, whose labels and splits are checked."""
+    if "label" in clips and (clips["label"] != "").any():
+        require(path, clips, clips["label"] != "", "has no label")
+    if "split" in clips:
+        splits = clips["split"].str.lower().map(SPLITS)
+        require(path, clips, splits.notna(), "needs a split of train, validation, test or unused")
+        clips = clips.assign(split=splits)[splits != "unused"]
+        if clips.empty:
+            raise UserError(f"{path} marks every clip as unused.")
+    return Dataset(path, path.parent, clips)
 
 
 def tidy_label(label: str) -> str:

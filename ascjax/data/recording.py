@@ -3,16 +3,17 @@
 import functools
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import soxr
 from jaxtyping import Float32
 from numpy.typing import ArrayLike
 
-from ascjax.config import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from ascjax.errors import UserError
+from ascjax.settings import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 
 MAX_CHANNELS = 64
 # Floating-point files may pass full scale; far past it, they hold integers or garbage.
@@ -27,6 +28,8 @@ _POLARITY_STRIDE = 61
 Samples = Float32[np.ndarray, " samples"]
 Block = Float32[np.ndarray, "samples channels"]
 
+NO_SAMPLES = np.zeros(0, np.float32)
+
 
 class BadAudioError(UserError):
     """One recording cannot be used. The message gives the reason but not the name."""
@@ -39,6 +42,18 @@ class Recording:
     sample_rate: int
     channels: int
     blocks: Iterator[Samples]
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """An array that stands where a file's path would. `name` is what messages call it."""
+
+    name: str
+    audio: Any
+    sample_rate: int | None
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def from_array(audio: ArrayLike, sample_rate: int | None) -> Recording:
@@ -110,14 +125,19 @@ def _inverted_channels(block: Block) -> np.ndarray:
     return (sample * sample[first]).sum(axis=1) < _INVERTED_CORRELATION * norms * norms[first]
 
 
+def resampler(source_rate: int, sample_rate: int) -> Callable[[Samples, bool], Samples]:
+    """A function of the next block, and of whether it is the last."""
+    if source_rate == sample_rate:
+        return lambda block, _: block
+    return soxr.ResampleStream(source_rate, sample_rate, 1).resample_chunk
+
+
 def resampled(recording: Recording, sample_rate: int) -> Iterator[Samples]:
-    if recording.sample_rate == sample_rate:
-        yield from recording.blocks
-        return
-    stream = soxr.ResampleStream(recording.sample_rate, sample_rate, 1)
+    resample = resampler(recording.sample_rate, sample_rate)
     for block in recording.blocks:
-        yield stream.resample_chunk(block)
-    yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+        yield resample(block, False)
+    if len(rest := resample(NO_SAMPLES, True)):
+        yield rest
 
 
 class Fingerprint:
@@ -139,10 +159,3 @@ class Fingerprint:
     @property
     def value(self) -> int:
         return int.from_bytes(self._hash.digest()[:8], "little", signed=True)
-
-
-def fingerprint_of(recording: Recording) -> int:
-    fingerprint = Fingerprint()
-    for _ in fingerprint.watch(recording).blocks:
-        pass
-    return fingerprint.value

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Float32, Int
 
-from ascjax.data.recording import Recording, resampled
+from ascjax.data.recording import NO_SAMPLES, Recording, Samples, resampler
 
 # What is left after the last whole segment gets a segment of its own if it passes this share.
 _MIN_REMAINDER = 0.1
 _PEAK_LEVEL = 32_767
-_GROUP_SAMPLES = 2**20
 
 
 class Segments(NamedTuple):
@@ -21,41 +20,57 @@ class Segments(NamedTuple):
     spans: Float[np.ndarray, "count 2"]
 
 
-def cut(
-    recording: Recording, sample_rate: int, length: int, hop: int, group: int | None = None
-) -> Iterator[Segments]:
-    """Cuts segments `hop` apart, in memory that does not grow with the recording.
+class Cutter:
+    """Resamples audio as it arrives and cuts segments `hop` apart, in memory that does not grow.
 
-    They come `group` at a time, until the last few. A recording shorter than one segment is looped
-    to fill it. A remainder gets a last segment that ends where the recording ends, and so overlaps
-    the one before.
+    A recording shorter than one segment is looped to fill it. A remainder gets a last segment that
+    ends where the recording ends, and so overlaps the one before.
     """
-    group = group or max(1, _GROUP_SAMPLES // length)
-    # The buffer begins at sample `offset` of the recording, and the next segment at `start`.
-    buffer, offset, start = np.zeros(0, np.float32), 0, 0
 
-    def windows() -> np.ndarray:
-        return np.lib.stride_tricks.sliding_window_view(buffer, length)
+    def __init__(self, source_rate: int, sample_rate: int, length: int, hop: int) -> None:
+        self._rate, self._length, self._hop = sample_rate, length, hop
+        self._resample = resampler(source_rate, sample_rate)
+        # The buffer begins at sample `_offset` of the recording, and the next segment at `_start`.
+        self._buffer, self._offset, self._start = NO_SAMPLES, 0, 0
 
-    def spans(starts: np.ndarray) -> np.ndarray:
-        return np.stack([starts, starts + length], axis=1) / sample_rate
+    def push(self, block: Samples, is_last: bool = False) -> Segments:
+        """The segments that this block completes, which may be none."""
+        block, length, hop = self._resample(block, is_last), self._length, self._hop
+        used = max(0, min(self._start - self._offset, len(self._buffer) - length))
+        kept, self._offset = self._buffer[used:], self._offset + used
+        buffer = self._buffer = np.concatenate([kept, block]) if len(kept) else block
+        total = self._offset + len(buffer)
+        if total < length:
+            count = int(is_last)
+            spans = np.array([[0, total / self._rate]])[:count]
+            return Segments(np.resize(buffer, (count, length)), spans)
+        starts = np.arange(self._start, total - length + 1, hop)
+        self._start += hop * len(starts)
+        size, step = (len(buffer) - length + 1, length), buffer.strides[0]
+        windows = np.lib.stride_tricks.as_strided(buffer, size, (step, step), writeable=False)
+        if is_last and (total - length) % hop > _MIN_REMAINDER * hop:
+            starts = np.append(starts, total - length)
+            audio = windows[starts - self._offset]
+        else:
+            audio = windows[self._start - hop * len(starts) - self._offset :: hop]
+        return Segments(audio, (starts[:, None] + (0, length)) / self._rate)
 
-    for block in resampled(recording, sample_rate):
-        used = max(0, min(start - offset, len(buffer) - length))
-        buffer, offset = np.concatenate([buffer[used:], block]), offset + used
-        while start + (group - 1) * hop + length <= offset + len(buffer):
-            audio = windows()[start - offset :: hop][:group]  # This is a view, not a copy.
-            yield Segments(audio, spans(start + hop * np.arange(group)))
-            start += hop * group
-    total = offset + len(buffer)
-    if total < length:
-        yield Segments(np.resize(buffer, (1, length)), np.array([[0, total / sample_rate]]))
-        return
-    starts = np.arange(start, total - length + 1, hop)
-    if (total - length) % hop > _MIN_REMAINDER * hop:
-        starts = np.append(starts, total - length)
-    if len(starts):
-        yield Segments(windows()[starts - offset], spans(starts))
+
+def with_last(blocks: Iterator[Samples]) -> Iterator[tuple[Samples, bool]]:
+    """Each block, and whether it is the last."""
+    held = next(blocks, NO_SAMPLES)
+    for block in blocks:
+        yield held, False
+        held = block
+    yield held, True
+
+
+def cut(recording: Recording, sample_rate: int, length: int, hop: int) -> Iterator[Segments]:
+    """All of a recording's segments, a few at a time."""
+    cutter = Cutter(recording.sample_rate, sample_rate, length, hop)
+    for block, is_last in with_last(recording.blocks):
+        if len((group := cutter.push(block, is_last)).audio):
+            yield group
 
 
 def quantize(audio: Any) -> tuple[Any, Any]:

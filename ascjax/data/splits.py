@@ -171,7 +171,7 @@ def _hashes(names: Iterable[str]) -> Int[np.ndarray, " names"]:
     return np.frombuffer(digests, "<i8")
 
 
-def place_marks(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
+def location_fingerprints(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
     """A fingerprint of each clip's location, or else its recording, or else its own audio."""
     marks = clips["fingerprint"].to_numpy(np.int64, copy=True)
     codes, names = pd.factorize(_place_names(clips))
@@ -181,4 +181,4 @@ def place_marks(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
 
 def with_familiarity(clips: pd.DataFrame, seen: Int[np.ndarray, " n"]) -> pd.DataFrame:
     """Marks the clips from a location or recording that a model has trained on."""
-    return clips.assign(familiar=np.isin(place_marks(clips), seen))
+    return clips.assign(familiar=np.isin(location_fingerprints(clips), seen))

@@ -20,12 +20,12 @@ import numpy as np
 from jaxtyping import Float32, Int, Int16
 
 from ascjax import files
-from ascjax.config import Audio
 from ascjax.data import audio, cache, segments, silence
 from ascjax.data.clips import Clip, each_clip
-from ascjax.data.recording import BadAudioError, Fingerprint, Recording
+from ascjax.data.recording import BadAudioError, Fingerprint, InMemory, Recording
 from ascjax.errors import UserError
 from ascjax.progress import say
+from ascjax.settings import Audio
 
 _VERSION = 2
 _SIZE_SAMPLE = 200  # headers read to estimate a store's size
@@ -35,7 +35,7 @@ _SIZE_SAMPLE = 200  # headers read to estimate a store's size
 class Store:
     """Clip `i` owns the segments from `bounds[i]` to `bounds[i + 1]`; a bad file owns none."""
 
-    levels: Int16[np.ndarray, "rows samples"]
+    pcm: Int16[np.ndarray, "rows samples"]
     rows: Int[np.ndarray, " segments"]
     gains: Float32[np.ndarray, " segments"]
     spans: Float32[np.ndarray, "segments 2"]
@@ -62,8 +62,8 @@ class Store:
         return np.arange(len(owners)) + shifts[owners], owners
 
     def read(self, chosen: Int[np.ndarray, "*shape"]) -> Int16[np.ndarray, "*shape samples"]:
-        """Segments as integers. Multiplying by their gains gives the audio."""
-        return self.levels.take(self.rows[chosen], axis=0)
+        """Segments as 16-bit PCM. Multiplying by their gains gives the audio."""
+        return self.pcm.take(self.rows[chosen], axis=0)
 
 
 def open_store(clips: Sequence[Clip], source: Path, settings: Audio, cache_root: Path) -> Store:
@@ -90,7 +90,7 @@ def _load(folder: Path, settings: Audio) -> Store:
     with (folder / "index.npz").open("rb") as file, np.load(file) as index:
         shape = (int(index["rows"].max(initial=0)) + 1, settings.segment_samples)
         return Store(
-            levels=np.asarray(np.memmap(folder / "levels.i16", np.int16, "r", shape=shape)),
+            pcm=np.asarray(np.memmap(folder / "levels.i16", np.int16, "r", shape=shape)),
             problems={int(clip): reason for clip, reason in problems.items()},
             **index,
         )
@@ -99,7 +99,11 @@ def _load(folder: Path, settings: Audio) -> Store:
 def _state_of(clips: Sequence[Clip]) -> str:
     digest = hashlib.sha256(b"%d" % _VERSION)
     for path, start, end in clips:
-        digest.update(os.fsencode(path) + b"\0%a %a\0" % (start, end))
+        digest.update(os.fsencode(str(path)) + b"\0%a %a\0" % (start, end))
+        if isinstance(path, InMemory):
+            digest.update(b"%a" % ((path.sample_rate, path.audio.shape, path.audio.dtype.str),))
+            digest.update(path.audio.tobytes())
+            continue
         with contextlib.suppress(OSError):  # a missing file is reported by the build
             stat = os.stat(path)  # noqa: PTH116 (a Path would triple the time to open a store)
             # The change time catches an edit that restores the modification time.
@@ -107,9 +111,15 @@ def _state_of(clips: Sequence[Clip]) -> str:
     return digest.hexdigest()[:16]
 
 
+def _stated_seconds(source: str | InMemory) -> float:
+    if isinstance(source, InMemory):
+        return max(source.audio.shape, default=0) / (source.sample_rate or math.inf)
+    return audio.stated_seconds(source)
+
+
 def _check_space(clips: Sequence[Clip], settings: Audio, folder: Path) -> None:
     sample = clips[:: math.ceil(len(clips) / _SIZE_SAMPLE)]
-    stated = {path: audio.stated_seconds(path) for path in {clip.path for clip in sample}}
+    stated = {path: _stated_seconds(path) for path in {clip.path for clip in sample}}
     lengths = np.array([min(end - start, stated[path]) for path, start, end in sample])
     counts = np.maximum(1, np.ceil(lengths / settings.segment_seconds - 0.1))
     size = counts.mean() * len(clips) * settings.segment_samples * 2
@@ -135,8 +145,8 @@ def _build(clips: Sequence[Clip], source: Path, settings: Audio, folder: Path) -
             fingerprint.watch(recording), settings.sample_rate, length, length
         ):
             part = np.zeros(len(group.audio), record)
-            levels, part["gains"] = segments.quantize(group.audio)
-            whole = levels.astype(np.int16)
+            pcm, part["gains"] = segments.quantize(group.audio)
+            whole = pcm.astype(np.int16)
             with writing:  # rows land in any order; the index puts them right
                 part["rows"] = output.tell() // (2 * length) + np.arange(len(part))
                 output.write(whole.data)

@@ -1,19 +1,20 @@
 """Working through many files on all cores. Decoding and resampling release the GIL."""
 
 import collections
-import os
+import itertools
+import queue
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ascjax import progress
+from ascjax.cores import THREADS
 from ascjax.errors import UserError
 
 S = TypeVar("S")
 T = TypeVar("T")
-
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-THREADS = min(32, _CORES)
 
 
 def in_parallel(title: str, work: Callable[[S], T], recordings: Sequence[S]) -> Iterator[T]:
@@ -26,6 +27,45 @@ def in_parallel(title: str, work: Callable[[S], T], recordings: Sequence[S]) -> 
             while len(pending) > (2 * THREADS if index < count else 0):
                 yield pending.popleft().result()
                 advance(1)
+
+
+def interleaved(streams: Sequence[Iterator[T]]) -> Iterator[T]:
+    """The items of every stream, as threads produce them. Few are ever waiting to be taken.
+
+    The streams start in order, and the items of each keep theirs.
+    """
+    if len(streams) == 1:
+        yield from streams[0]
+        return
+    ready: queue.Queue[Any] = queue.Queue(2 * THREADS)
+    unstarted, stop, done = iter(streams), threading.Event(), object()
+    errors: list[BaseException] = []
+
+    def produce() -> None:
+        try:
+            for item in itertools.chain.from_iterable(unstarted):
+                if stop.is_set():
+                    break
+                ready.put(item)
+        except BaseException as error:
+            errors.append(error)
+        ready.put(done)
+
+    running = min(THREADS, len(streams))
+    for _ in range(running):  # As daemons, they let a program end that has not taken every item.
+        threading.Thread(target=produce, daemon=True).start()
+    try:
+        while running and not errors:
+            if (item := ready.get()) is done:
+                running -= 1
+            else:
+                yield item
+    finally:
+        stop.set()
+        while running and not sys.is_finalizing():
+            running -= ready.get() is done
+    if errors:
+        raise errors[0]
 
 
 def refuse_or_skip(problems: Mapping[Any, object], skip: bool | None) -> None:

@@ -21,7 +21,7 @@ from ascjax.data.recording import BadAudioError, Recording
 from ascjax.evaluation import plots, tables
 from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.scores import Scores
-from ascjax.frontends import learnable, log_mel
+from ascjax.frontends import log_mel
 from ascjax.inference.saved import SavedModel
 
 _MISTAKES, _RATE, _SECONDS, _HOP, _MELS = 6, 32_000, 10, 512, 96
@@ -78,19 +78,12 @@ def write_report(
 
 
 def _filterbanks(model: SavedModel) -> tuple[np.ndarray, np.ndarray] | None:
-    """The initial and the learned taps of a sinc or Gabor first layer."""
-    layer = model.variables["params"].get("waveform", {}).get("block0", {})
-    rate, count = model.config.audio.sample_rate, model.config.model.widths[0]
-    if "low_hz" in layer:
-        pairs: Any = learnable.sinc_start(count, rate), (layer["low_hz"], layer["band_hz"])
-        initial, learned = (np.asarray(learnable.sinc_taps(a, b, rate)) for a, b in pairs)
-    elif "centre" in layer:
-        pairs = learnable.gabor_start(count, rate), (layer["centre"], layer["width"])
-        parts = (np.asarray(learnable.gabor_taps(a, b)) for a, b in pairs)
-        initial, learned = (taps[:, :count] + 1j * taps[:, count:] for taps in parts)
-    else:
+    """The initial and the learned taps, for a network that has a filterbank to show."""
+    network = model.network
+    taps_of = network.optional("filterbank", lambda _: None)
+    if (learned := taps_of(model.variables["params"])) is None:
         return None
-    return initial, learned
+    return taps_of(None), learned
 
 
 def _mistakes(scores: Scores) -> Iterator[Mistake]:
@@ -119,7 +112,7 @@ def _mistakes(scores: Scores) -> Iterator[Mistake]:
 
 
 def _opening(recording: Recording) -> segments.Segments:
-    return next(segments.cut(recording, _RATE, _RATE * _SECONDS, _RATE * _SECONDS, group=1))
+    return next(segments.cut(recording, _RATE, _RATE * _SECONDS, _RATE * _SECONDS))
 
 
 def _uri(figure: Figure) -> str:

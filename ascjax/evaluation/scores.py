@@ -73,10 +73,11 @@ def save_scores(scores: Scores, folder: Path) -> None:
     with files.replacing(folder / "predictions.csv") as file:
         files.write_rows(file, [[*table.columns, *scores.labels]])
         files.write_rows(file, ([*names, *values] for names, values in rows))
+    clips = json.dumps(scores.clips.to_dict("split"), default=str)  # An array gives its name.
     with files.replacing(folder / "scores.npz", "wb") as file:
         np.savez_compressed(
             file,
-            clips=np.frombuffer(json.dumps(scores.clips.to_dict("split")).encode(), np.uint8),
+            clips=np.frombuffer(clips.encode(), np.uint8),
             **{name: value for name, value in vars(scores).items() if name != "clips"},
         )
 

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ascjax.errors import UserError
-from ascjax.ops import backend, runtime
+from ascjax.machine import backend
+from ascjax.ops import scheduling
 
 F = TypeVar("F", bound=Callable[..., Array])
 
@@ -23,7 +24,7 @@ def compiled(front_end: F) -> F:
 
     @functools.wraps(front_end)
     def call(audio: ArrayLike, **given: Any) -> Array:
-        return runtime.across_cores(functools.partial(jitted, **given), audio)
+        return scheduling.across_cores(functools.partial(jitted, **given), audio)
 
     return cast(F, call)
 
@@ -46,5 +47,5 @@ def over_clips(
             f"got {audio.dtype} with shape {audio.shape}."
         )
     clips = audio.astype(backend.wide_dtype(audio.dtype)).reshape(-1, audio.shape[-1])
-    features = backend.by_example(lambda batch: transform(batch).swapaxes(1, 2), clips)
+    features = scheduling.by_example(lambda batch: transform(batch).swapaxes(1, 2), clips)
     return features.reshape(*audio.shape[:-1], *features.shape[1:])

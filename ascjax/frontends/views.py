@@ -1,84 +1,127 @@
-"""The views of a batch of audio that a config's network takes as input."""
+"""The views of a batch of audio that networks take as input, and the shipped ones."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+from msgspec import Meta
 
-from ascjax.config import Config
+from ascjax import scales
+from ascjax.components import Part, Values, view
+from ascjax.errors import UserError, suggestion
 from ascjax.frontends.constant_q import cqt
 from ascjax.frontends.mel import log_mel
+from ascjax.settings import MAX_SAMPLE_RATE, Count, FftSize
+
+Audio = Float[Array, "batch samples"]
+Floor = Annotated[float, Meta(ge=1e-30, le=1e6)]
 
 
-class Views(NamedTuple):
-    """A view that the network does not use is None."""
+@jax.tree_util.register_pytree_node_class
+class Views:
+    """Each view as an attribute, such as `views.spectrogram`. One that was removed is None."""
 
-    waveform: Float[Array, "batch samples"] | None
-    spectrogram: Float[Array, "batch bins frames channels"] | None
-    transients: Float[Array, "batch few_bins many_frames 1"] | None = None
+    def __init__(self, **views: Any) -> None:
+        vars(self).update(views)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UserError(
+            f"The network reads views.{name}, but it is given only {sorted(vars(self))}. "
+            f"{suggestion(name, vars(self))} List every view that it reads in its input_views."
+        )
 
-def views_used(config: Config) -> tuple[str, ...]:
-    return config.model.branches if config.model.architecture == "fusion" else ("spectrogram",)
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        names = tuple(sorted(vars(self)))
+        return [vars(self)[name] for name in names], names
 
-
-def input_names(config: Config) -> list[str]:
-    """What a config's network listens to, in the field's words."""
-    kinds = [{"mel": "log-mel energies", "cqt": "CQT"}[kind] for kind in config.features.kinds]
-    names = {"waveform": ["raw waveform"], "spectrogram": kinds}
-    return [name for view in views_used(config) for name in names[view]]
-
-
-def views_of(audio: Float[Array, "batch samples"], config: Config) -> Views:
-    used = views_used(config)
-    return Views(
-        waveform=audio if "waveform" in used else None,
-        spectrogram=_spectrogram(audio, config) if "spectrogram" in used else None,
-        transients=_transients(audio, config) if config.model.architecture == "texture" else None,
-    )
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], views: Iterable[Any]) -> "Views":
+        return cls(**dict(zip(names, views, strict=True)))
 
 
-def _transients(audio: Array, config: Config) -> Array:
-    features = config.features
-    return log_mel(
-        audio,
-        sample_rate=config.audio.sample_rate,
-        n_fft=features.transient_n_fft,
-        hop_length=features.transient_n_fft // 2,
-        n_mels=features.transient_bins,
-        floor=features.floor,
-    )[..., None]
+def computed(part: Part, audio: Audio, sample_rate: int) -> Any:
+    """One view of a batch. Scenes span 80 dB, so no backend may round a product in it."""
+    with jax.default_matmul_precision("highest"):
+        return part(audio, sample_rate=sample_rate)
 
 
-def _spectrogram(audio: Array, config: Config) -> Array:
-    features, rate = config.features, config.audio.sample_rate
+@view("waveform", title="raw waveform", after_augmentation=True)
+def waveform(audio: Audio, *, min_max: bool = False) -> Audio:
+    """The samples themselves, or with `min_max`, each example scaled to [0, 1]."""
+    if not min_max:
+        return audio
+    low, high = audio.min(1, keepdims=True), audio.max(1, keepdims=True)
+    return (audio - low) / jnp.maximum(high - low, 1e-12)
+
+
+def _unused_by_kinds(values: Values) -> dict[str, str]:
+    owners = {"n_fft": "mel", "cqt_fmin": "cqt", "cqt_bins_per_octave": "cqt"}
+    absent = {name: kind for name, kind in owners.items() if kind not in values["kinds"]}
+    return {name: f"features.kinds has no {kind}" for name, kind in absent.items()}
+
+
+@view("spectrogram", unused=_unused_by_kinds)
+def spectrogram(
+    audio: Audio,
+    *,
+    sample_rate: int,
+    kinds: Annotated[tuple[Literal["mel", "cqt"], ...], Meta(min_length=1)] = ("mel",),
+    n_fft: FftSize = 2048,
+    hop_length: Count = 256,
+    n_bins: Count = 128,
+    cqt_fmin: Annotated[float, Meta(ge=1, le=MAX_SAMPLE_RATE)] = 55.0,
+    cqt_bins_per_octave: Count = 16,
+    floor: Floor = 1e-12,
+    standardize: bool = True,
+) -> Float[Array, "batch bins frames kinds"]:
+    """Log power on the mel scale, the constant-Q scale or both, with a channel for each."""
+    shared: dict[str, Any] = {"sample_rate": sample_rate, "hop_length": hop_length}
     channels = []
-    for kind in features.kinds:
+    for kind in kinds:
         if kind == "mel":
-            channel = log_mel(
-                audio,
-                sample_rate=rate,
-                n_fft=features.n_fft,
-                hop_length=features.hop_length,
-                n_mels=features.n_bins,
-                floor=features.floor,
-            )
+            channel = log_mel(audio, n_fft=n_fft, n_mels=n_bins, floor=floor, **shared)
         else:
-            magnitude = cqt(
-                audio,
-                sample_rate=rate,
-                hop_length=features.hop_length,
-                fmin=features.cqt_fmin,
-                n_bins=features.n_bins,
-                bins_per_octave=features.cqt_bins_per_octave,
-            )
-            channel = jnp.log(jnp.maximum(magnitude**2, features.floor))
-        channels.append(_standardize(channel) if features.standardize else channel)
+            scale: dict[str, Any] = {"fmin": cqt_fmin, "bins_per_octave": cqt_bins_per_octave}
+            channel = jnp.log(jnp.maximum(cqt(audio, n_bins=n_bins, **scale, **shared) ** 2, floor))
+        channels.append(_standardized(channel) if standardize else channel)
     return jnp.stack(channels, axis=-1)
 
 
-def _standardize(x: Float[Array, "batch bins frames"]) -> Array:
+def _standardized(x: Float[Array, "batch bins frames"]) -> Array:
     # Taking off one value first makes silence exactly zero, and not amplified rounding error.
     x = x - x[:, :1, :1]
     x = x - x.mean((1, 2), keepdims=True)
     return x / jnp.sqrt(jnp.maximum((x * x).mean((1, 2), keepdims=True), 1e-6))
+
+
+@view("transients", title="log-mel energies")
+def transients(
+    audio: Audio,
+    *,
+    sample_rate: int,
+    transient_n_fft: FftSize = 256,
+    transient_bins: Count = 32,
+    floor: Floor = 1e-12,
+) -> Float[Array, "batch few_bins many_frames 1"]:
+    """A log-mel that is fine in time. Its short frames overlap by half."""
+    scales.check_mel(sample_rate, transient_n_fft, transient_bins, "transient_n_fft")
+    sizes: Any = {
+        "n_fft": transient_n_fft,
+        "hop_length": transient_n_fft // 2,
+        "n_mels": transient_bins,
+    }
+    return log_mel(audio, sample_rate=sample_rate, floor=floor, **sizes)[..., None]
+
+
+def titles(views: Iterable[Part]) -> list[str]:
+    """What a network listens to, in the field's words."""
+    words = {"mel": "log-mel energies", "cqt": "CQT"}
+    found = []
+    for part in views:
+        is_stack = part.name == "spectrogram"
+        found += [words[x] for x in part.values["kinds"]] if is_stack else [part.component.title]
+    return list(dict.fromkeys(found))

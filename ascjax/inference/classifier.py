@@ -1,44 +1,58 @@
 """Classifies recordings of any length with one model or an ensemble."""
 
 import collections
-import functools
-import itertools
+import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ascjax import files
-from ascjax.config import Branch
+from ascjax import files, progress
 from ascjax.data import segments, silence
-from ascjax.data.audio import from_file
-from ascjax.data.clips import Clip, each_file, read_clips
-from ascjax.data.recording import BadAudioError, Recording, from_array
-from ascjax.data.workers import in_parallel
+from ascjax.data.clips import Clip
+from ascjax.data.recording import BadAudioError, InMemory
 from ascjax.errors import UserError, listing
-from ascjax.inference.forward import bound_forward, probabilities_of
+from ascjax.inference.decoding import Framing, Piece, pieces_of
+from ascjax.inference.engine import Engine, Packer, probabilities_of
 from ascjax.inference.prediction import Prediction, Timeline
 from ascjax.inference.saved import SavedModel, load_model
-from ascjax.ops import runtime, staging
-from ascjax.ops.program_cache import cache_compilations
+from ascjax.machine.program_cache import cache_compilations
 
 MAX_OVERLAP = 0.95
-_IN_FLIGHT = 4
-
 
 Audio = ArrayLike | files.PathLike
-# What one member makes of one recording: its timeline and its embedding.
-_Opinion = tuple[Timeline, np.ndarray]
+
+
+@dataclass
+class _Windows:
+    """One member's windows of one clip, and its outputs for them as they arrive."""
+
+    spans: list[np.ndarray] = field(default_factory=list)
+    activities: list[np.ndarray] = field(default_factory=list)
+    logits: list[np.ndarray] = field(default_factory=list)
+    unanswered: collections.deque[int] = field(default_factory=collections.deque)
+    # Which windows count is known only at the end, so each level of activity has its own sum.
+    embedding_sums: dict[int, Any] = field(default_factory=dict)
+
+    def expect(self, spans: np.ndarray, activities: silence.Activity) -> None:
+        self.spans.append(spans)
+        self.activities.append(activities)
+        self.unanswered.extend(activities.tolist())
+
+    def receive(self, logits: np.ndarray, embeddings: np.ndarray) -> None:
+        self.logits.append(logits)
+        for embedding in embeddings.astype(float):
+            level = self.unanswered.popleft()
+            self.embedding_sums[level] = self.embedding_sums.get(level, 0) + embedding
 
 
 class Classifier:
     """The mean probabilities of its members, which may differ in everything but their labels."""
 
-    def __init__(self, members: Sequence[SavedModel], without: Branch | None = None) -> None:
+    def __init__(self, members: Sequence[SavedModel], without: str | None = None) -> None:
         if not members:
             raise UserError("Give at least one model.")
         self.members, self.labels = tuple(members), members[0].labels
@@ -51,15 +65,13 @@ class Classifier:
                 )
             if member.config.train.multi_label != self.multi_label:
                 raise UserError("An ensemble cannot mix multi-label and single-label models.")
-            model = member.config.model
-            if without and (model.architecture != "fusion" or len(model.branches) < 2):
-                raise UserError(f"Only a model with two branches can go without its {without}.")
-        # Batches go to the devices in turn, each of which gets the weights on first use.
-        self._devices = itertools.cycle(jax.local_devices())
-        bound = functools.cache(
-            lambda i: bound_forward(members[i].variables, members[i].config, without)
-        )
-        self._model = functools.cache(lambda i, device: jax.device_put(bound(i), device))
+            if without and without not in (can := member.network.optional("optional_views", ())):
+                only = f"This one can go without: {listing(can)}." if can else "This one has none."
+                raise UserError(
+                    f"Only a model with a {without!r} branch to spare can go without it. {only}"
+                )
+        self._engines = [Engine(x.network, x.variables, without) for x in members]
+        self._orders = [np.array([x.labels.index(name) for name in self.labels]) for x in members]
 
     @property
     def seen(self) -> np.ndarray:
@@ -73,7 +85,7 @@ class Classifier:
 
         `overlap` is the share of each window that the next one repeats.
         """
-        return self._predict(audio, sample_rate, overlap, "The audio")
+        return self.predict_all([_clip(audio, sample_rate, "The audio")], overlap)[0]
 
     def predict_many(
         self, clips: Iterable[Audio], sample_rate: int | None = None, *, overlap: float = 0.0
@@ -81,97 +93,118 @@ class Classifier:
         """`predict` for each of some files or arrays, or for each row of one array, in order."""
         if isinstance(clips, str | os.PathLike):
             raise UserError("predict_many takes a list of clips. For one file, use predict.")
+        named = [_clip(x, sample_rate, f"Clip {index}") for index, x in enumerate(clips)]
+        return self.predict_all(named, overlap)
 
-        def one(numbered: tuple[int, Audio]) -> Prediction:
-            return self._predict(numbered[1], sample_rate, overlap, f"Clip {numbered[0]}")
-
-        return list(in_parallel("Classifying", one, list(enumerate(clips))))
+    def predict_all(
+        self, clips: Sequence[Clip], overlap: float = 0.0, title: str = "Classifying"
+    ) -> list[Prediction]:
+        """Every clip's result. The first clip that cannot be read is an error."""
+        results = []
+        for clip, result in zip(clips, self.predict_clips(clips, overlap, title), strict=True):
+            if isinstance(result, BadAudioError):
+                raise UserError(f"{clip} {result}.")
+            results.append(result)
+        return results
 
     def predict_clips(
         self, clips: Sequence[Clip], overlap: float = 0.0, title: str = "Classifying"
     ) -> Iterator[Prediction | BadAudioError]:
         """Yields each clip's result or why it has none, for callers that report every bad file."""
+        return (result for _, result in self.answers(clips, overlap, title))
 
-        def of_one_file(some: list[Clip]) -> list[Prediction | BadAudioError]:
-            runs = (functools.partial(self._run, i, overlap) for i in range(len(self.members)))
-            by_clip: Any = zip(*(read_clips(run, some) for run in runs), strict=True)
-            return [
-                next((x for x in each if isinstance(x, BadAudioError)), None) or self._merge(each)
-                for each in by_clip
-            ]
+    def answers(
+        self, clips: Sequence[Clip], overlap: float, title: str, known: Container[int] | None = None
+    ) -> Iterator[tuple[Any, Any]]:
+        """Each clip's fingerprint, if there is a set of `known` ones, and its result or its error.
 
-        return each_file(title, of_one_file, clips)
-
-    def _predict(self, audio: Audio, rate: int | None, overlap: float, name: str) -> Prediction:
+        A clip that is known has None for a result.
+        """
         if not 0 <= overlap <= MAX_OVERLAP:
             raise UserError(f"The overlap must be from 0 to {MAX_OVERLAP}, not {overlap}.")
-        try:
-            if isinstance(audio, str | os.PathLike):
-                start = functools.partial(from_file, name := os.fspath(audio))
-            else:
-                start = functools.partial(from_array, audio, rate)
-            return self._merge([self._run(i, overlap, start()) for i in range(len(self.members))])
-        except BadAudioError as error:
-            raise UserError(f"{name} {error}.") from None
+        framings = [_framing(member, overlap) for member in self.members]
+        packers = list(map(Packer, self._engines))
+        windows: dict[int, list[_Windows]]
+        windows = collections.defaultdict(lambda: [_Windows() for _ in self.members])
+        # A clip is answered once it has been decoded, its batches are back, and its turn has come.
+        decoded: dict[int, tuple[Piece, list[_Windows]]] = {}
+        turn = 0
 
-    def _merge(self, opinions: Sequence[_Opinion]) -> Prediction:
-        timelines = [timeline for timeline, _ in opinions]
-        finest = max(timelines, key=lambda timeline: len(timeline.spans))
+        def answered() -> Iterator[tuple[Any, Any]]:
+            nonlocal turn
+            while turn in decoded and not any(x.unanswered for x in decoded[turn][1]):
+                (last, own), turn = decoded.pop(turn), turn + 1
+                is_known = known is not None and last.fingerprint in known
+                advance(1)
+                yield last.fingerprint, last.error or (None if is_known else self._merged(own))
 
-        def aligned(timeline: Timeline) -> np.ndarray:
-            """Where the finest member hears sound, another's window of silence has no say."""
-            anywhere = segments.nearest(finest.spans, timeline.spans)
-            voters = np.flatnonzero(timeline.votes)
-            in_sound = voters[segments.nearest(finest.spans, timeline.spans[voters])]
-            return timeline.probabilities[np.where(finest.votes, in_sound, anywhere)]
+        bar = progress.bar(title, len(clips), "clips") if len(clips) > 1 else None
+        with bar or contextlib.nullcontext(lambda _: None) as advance:
+            for piece in pieces_of(clips, set(framings), known):
+                own = windows[piece.positions[0]]
+                for framing, packer, member in zip(framings, packers, own, strict=True):
+                    if framing in piece.cuts:
+                        cut, activities = piece.cuts[framing]
+                        member.expect(cut.spans, activities)
+                        packer.add((cut.audio,), member.receive)
+                if piece.is_last:
+                    last = piece._replace(cuts={}), windows.pop(piece.positions[0])
+                    decoded.update(dict.fromkeys(piece.positions, last))
+                yield from answered()
+            for packer in packers:
+                packer.finish()
+            yield from answered()
 
+    def _merged(self, by_member: Sequence[_Windows]) -> Prediction:
+        timelines, means, embeddings = [], [], []
+        for member, order, windows in zip(self.members, self._orders, by_member, strict=True):
+            logits, most = np.concatenate(windows.logits)[:, order], max(windows.embedding_sums)
+            scores = probabilities_of(logits, self.multi_label, member.temperature)
+            votes = np.concatenate(windows.activities) == most
+            silent = ~votes | (most == silence.SILENT)
+            timelines.append(Timeline(np.concatenate(windows.spans), scores, silent))
+            means.append(scores[votes].mean(axis=0))
+            embeddings.append(windows.embedding_sums[most] / np.count_nonzero(votes))
         return Prediction(
             labels=self.labels,
-            probabilities=np.mean([t.probabilities[t.votes].mean(axis=0) for t in timelines], 0),
-            timeline=replace(finest, probabilities=np.mean(list(map(aligned, timelines)), axis=0)),
-            embedding=np.concatenate([embedding for _, embedding in opinions]),
+            probabilities=sum(means[1:], means[0]) / len(means),
+            timeline=_mean_timeline(timelines),
+            embedding=np.concatenate(embeddings),
             multi_label=self.multi_label,
             knows_silence=all(member.knows_silence for member in self.members),
         )
 
-    def _run(self, index: int, overlap: float, recording: Recording) -> _Opinion:
-        member = self.members[index]
-        rate, length = member.config.audio.sample_rate, member.config.audio.segment_samples
-        size, hop = runtime.inference_batch(length), max(1, round(length * (1 - overlap)))
-        spans, activities, logits = [], [], []
-        # Which windows vote is known only at the end, so each level of activity has its own sum.
-        sums: dict[int, Any] = collections.defaultdict(float)
-        pending: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
 
-        def collect(leaving: int) -> None:
-            while len(pending) > leaving:
-                activity, outputs = pending.popleft()
-                batch_logits, embeddings = (np.array(x)[: len(activity)] for x in outputs)
-                logits.append(batch_logits)
-                for level in set(activity.tolist()):
-                    sums[level] += embeddings[activity == level].sum(axis=0, dtype=float)
+def _clip(audio: Audio, sample_rate: int | None, name: str) -> Clip:
+    is_file = isinstance(audio, str | os.PathLike)
+    return Clip(os.fspath(audio) if is_file else InMemory(name, audio, sample_rate))  # type: ignore[arg-type]
 
-        for batch, batch_spans in segments.cut(recording, rate, length, hop, size):
-            whole = batch if len(batch) == size else np.pad(batch, [(0, size - len(batch)), (0, 0)])
-            outputs = staging.call(self._model(index, next(self._devices)), whole)
-            for output in outputs:
-                output.copy_to_host_async()
-            spans.append(batch_spans)
-            activities.append(silence.activity(batch, rate))
-            pending.append((activities[-1], outputs))
-            collect(leaving=_IN_FLIGHT)
-        collect(leaving=0)
-        order = [member.labels.index(label) for label in self.labels]
-        scores = probabilities_of(np.concatenate(logits), self.multi_label, member.temperature)
-        votes, most = silence.voters(np.concatenate(activities)), max(sums)
-        silent = ~votes | (most == silence.SILENT)
-        return Timeline(np.concatenate(spans), scores[:, order], silent), sums[most] / votes.sum()
+
+def _framing(member: SavedModel, overlap: float) -> Framing:
+    length = member.config.audio.segment_samples
+    return Framing(member.config.audio.sample_rate, length, max(1, round(length * (1 - overlap))))
+
+
+def _mean_timeline(timelines: Sequence[Timeline]) -> Timeline:
+    """The members' mean, on the windows of the finest."""
+    if len(timelines) == 1:
+        return timelines[0]
+    finest = max(timelines, key=lambda timeline: len(timeline.spans))
+
+    def aligned(timeline: Timeline) -> np.ndarray:
+        """Where the finest member hears sound, another's window of silence has no say."""
+        anywhere = segments.nearest(finest.spans, timeline.spans)
+        voters = np.flatnonzero(timeline.votes)
+        in_sound = voters[segments.nearest(finest.spans, timeline.spans[voters])]
+        return timeline.probabilities[np.where(finest.votes, in_sound, anywhere)]
+
+    return replace(finest, probabilities=np.mean(list(map(aligned, timelines)), axis=0))
 
 
 def load(
     models: files.PathLike | Sequence[files.PathLike],
     *,
-    without: Branch | None = None,
+    without: str | None = None,
     cache_dir: files.PathLike | None = None,
 ) -> Classifier:
     """Loads a run's folder or its `model/`; a list of them is an ensemble.
@@ -180,5 +213,4 @@ def load(
     """
     paths = [models] if isinstance(models, str | os.PathLike) else models
     cache_compilations(files.cache_root(cache_dir))
-    runtime.use_every_core()
     return Classifier([load_model(path) for path in paths], without)

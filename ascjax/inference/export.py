@@ -12,8 +12,8 @@ import numpy as np
 from ascjax import files, outputs
 from ascjax.errors import UserError
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.forward import forward
-from ascjax.ops import backend
+from ascjax.inference.engine import forward
+from ascjax.machine import backend
 
 TOLERANCE = 2e-3
 
@@ -37,7 +37,7 @@ def export(classifier: Classifier, path: Path) -> float:
         activation = jax.nn.sigmoid if classifier.multi_label else jax.nn.softmax
         results = []
         for member in members:
-            logits, _ = forward(member.variables, segments, member.config)
+            logits, _ = forward(member.network, member.variables, segments)
             order = np.array([member.labels.index(label) for label in classifier.labels])
             results.append(activation(logits / member.temperature)[:, order])
         return jnp.stack(results).mean(axis=0)
@@ -49,9 +49,9 @@ def export(classifier: Classifier, path: Path) -> float:
     }
     probes, reference = _probes(audio.segment_samples), Classifier(members)
     with jax.default_matmul_precision("highest"):
-        with backend.target(backend.PORTABLE):
+        with backend.target(backend.PLAIN):
             content, run = exporters[path.suffix.lower()](probabilities, len(probes[0]), metadata)
-        expected = [reference.predict(probe, audio.sample_rate).probabilities for probe in probes]
+        expected = [x.probabilities for x in reference.predict_many(probes, audio.sample_rate)]
     gap = float(np.abs(run(probes) - np.array(expected)).max())
     if not gap <= TOLERANCE:
         raise UserError(f"The export differs from the model by {gap:.2g}, so it was not written.")
@@ -70,7 +70,7 @@ def _onnx(function: Function, samples: int, metadata: dict[str, str]) -> Exporte
     try:
         import onnxruntime
 
-        from ascjax.inference.onnx_graph import to_onnx
+        from ascjax.tracing.onnx_graph import to_onnx
     except ImportError as error:
         raise UserError(
             "ONNX export needs two more packages: pip install onnx onnxruntime"
@@ -82,7 +82,9 @@ def _onnx(function: Function, samples: int, metadata: dict[str, str]) -> Exporte
 
 def _stablehlo(function: Function, samples: int, metadata: dict[str, str]) -> Exported:
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, {samples}"), np.float32)
-    exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(shape)
+    # A network may call len() on its batch, which a symbolic size forbids, so vmap adds the batch.
+    batched = jax.jit(jax.vmap(lambda segment: function(segment[None])[0]))
+    exported = jax.export.export(batched, platforms=("cpu", "cuda", "tpu"))(shape)
     # The format has no field for metadata, and the labels must travel in the same file.
     content = dataclasses.replace(exported, fun_name=json.dumps(metadata)).serialize()
     return bytes(content), lambda audio: np.asarray(jax.export.deserialize(content).call(audio))

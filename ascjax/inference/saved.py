@@ -3,31 +3,31 @@
 import hashlib
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Int
 
-from ascjax import files
-from ascjax.config import Config, from_stored
+from ascjax import files, format1
+from ascjax.config import Config, stored
 from ascjax.errors import UserError
-from ascjax.models.network import Variables, variable_shapes
-
-FORMAT_VERSION = 1
+from ascjax.models.network import Network, Variables
 
 _ARRAY_FILES = ("weights.safetensors", "seen.safetensors")
-_ZEROED_BYTES = 2048
 
 
 @dataclass(frozen=True)
 class SavedModel:
     """`seen` fingerprints the clips that shaped the weights, and their locations.
 
-    A model `knows_silence` if one of its classes consists of digital silence.
+    A model `knows_silence` if one of its classes consists of digital silence. A loaded one names
+    its `users_augmentations`, which its config lacks unless their plugin is loaded.
     """
 
     config: Config
@@ -37,6 +37,11 @@ class SavedModel:
     devices: tuple[str, ...] = ()
     temperature: float = 1.0
     knows_silence: bool = False
+    users_augmentations: tuple[str, ...] = ()
+
+    @property
+    def network(self) -> Network:
+        return self.config.network(len(self.labels))
 
 
 def save_model(model: SavedModel, folder: Path) -> None:
@@ -44,20 +49,20 @@ def save_model(model: SavedModel, folder: Path) -> None:
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)  # left by a killed save
     weights = {
-        name: np.ascontiguousarray(array, _stored_type(name, model.config))
+        name: _rounded(name, array, model.config)
         for name, array in flatten_dict(model.variables, sep="/").items()
     }
     contents = [safetensors.numpy.save(x) for x in (weights, {"fingerprints": model.seen})]
     for name, content in zip(_ARRAY_FILES, contents, strict=True):
         files.write(partial / name, content)
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": stored.FORMAT_VERSION,
         "labels": model.labels,
         "sample_rate": model.config.audio.sample_rate,
         "temperature": model.temperature,
         "devices": model.devices,
         "knows_silence": model.knows_silence,
-        "config": asdict(model.config),
+        "config": stored.to_stored(model.config),
     }
     files.write_json(
         partial / "model.json", description | {"checksum": _checksum(description, contents)}
@@ -78,17 +83,23 @@ def _checksum(description: dict[str, Any], contents: list[bytes]) -> str:
 def as_stored(variables: Variables, config: Config) -> Variables:
     """The weights as they will be after saving and loading."""
     flat = flatten_dict(variables, sep="/").items()
-    rounded = {name: np.asarray(x, _stored_type(name, config)) for name, x in flat}
+    rounded = {name: _rounded(name, x, config) for name, x in flat}
     return _widened(rounded)
 
 
-def _stored_type(name: str, config: Config) -> str:
+def _rounded(name: str, array: Any, config: Config) -> np.ndarray:
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return np.asarray(array, order="C")
     # Kernels are nearly all of the size. Variances and cut-offs in Hz do not fit float16.
-    return config.train.save_dtype if name.endswith("/kernel") else "float32"
+    dtype = config.train.save_dtype if name.endswith("/kernel") else "float32"
+    return np.asarray(array, dtype, order="C")
 
 
 def _widened(weights: dict[str, np.ndarray]) -> Variables:
-    return unflatten_dict({name: np.asarray(x, np.float32) for name, x in weights.items()}, "/")
+    wide = {
+        name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in weights.items()
+    }
+    return unflatten_dict(wide, "/")
 
 
 def load_model(path: files.PathLike) -> SavedModel:
@@ -104,7 +115,7 @@ def load_model(path: files.PathLike) -> SavedModel:
         raise UserError(f"There is no model in {given}. {hint}")
     try:
         description = files.read_json(folder / "model.json")
-        if (version := description["format_version"]) > FORMAT_VERSION:
+        if (version := description["format_version"]) > stored.FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}. Upgrade ascjax to read it.")
         contents = [(folder / name).read_bytes() for name in _ARRAY_FILES]
         if "checksum" in description and description["checksum"] != _checksum(
@@ -112,36 +123,49 @@ def load_model(path: files.PathLike) -> SavedModel:
         ):
             raise ValueError("its files do not match their checksum")
         weights, seen = map(safetensors.numpy.load, contents)
-        labels, config = tuple(description["labels"]), from_stored(description["config"])
-        if "checksum" not in description:
-            _check_without_checksum(weights, config, len(labels))
-        # Models that predate this field show a class of silence only by its name.
-        names_silence = any("silen" in label.casefold() for label in labels)
-        return SavedModel(
-            config=config,
-            labels=labels,
+        description = format1.completed(description) if version == 1 else description
+        settings = description["config"]
+        plugins = settings.get("plugins", ())
+        model = SavedModel(
+            config=stored.from_stored(settings, f"The model in {folder}", to_predict=True),
+            labels=tuple(description["labels"]),
             variables=_widened(weights),
             seen=seen["fingerprints"],
             devices=tuple(description["devices"]),
             temperature=description["temperature"],
-            knows_silence=description.get("knows_silence", names_silence),
+            knows_silence=description["knows_silence"],
+            users_augmentations=tuple(x["name"] for x in plugins if x["kind"] == "augmentation"),
         )
+        if "checksum" not in description:
+            _check_values(model)
+        if "checksum" not in description and version == 1:
+            format1.check_unzeroed(weights, settings)
     except UserError:
         raise
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise UserError(f"The model in {folder} is damaged ({error}). Copy it again.") from error
+    if plugins and not (_fits(model) and stored.has_same_code(model.config, settings)):
+        raise UserError(
+            f"The model in {folder} was trained with other code: {_code_of(plugins)} no longer "
+            "computes what it did. Use the file as it was then, or train again."
+        )
+    return model
 
 
-def _check_without_checksum(weights: dict[str, np.ndarray], config: Config, classes: int) -> None:
-    """Finds what damage it can in a model that was stored before there were checksums."""
-    shapes = flatten_dict(variable_shapes(config, classes), sep="/")
-    if {name: x.shape for name, x in shapes.items()} != {n: x.shape for n, x in weights.items()}:
+def _code_of(plugins: list[dict[str, Any]]) -> str:
+    parts = (f"the {x['kind']} {x['name']!r}" for x in plugins if x["kind"] != "augmentation")
+    return " or ".join(parts)
+
+
+def _fits(model: SavedModel) -> bool:
+    shapes = (jax.tree.map(lambda x: x.shape, x) for x in (model.variables, model.network.shapes()))
+    return flatten_dict(next(shapes)) == flatten_dict(next(shapes))
+
+
+def _check_values(model: SavedModel) -> None:
+    """Finds what damage it can in a model that has no checksum."""
+    if not _fits(model):
         raise ValueError("its weights do not fit its labels and settings")
-    for name, array in weights.items():
+    for name, array in flatten_dict(model.variables, sep="/").items():
         if not np.isfinite(array).all() or (name.endswith("/var") and (array < 0).any()):
             raise ValueError(f"{name} has impossible values")
-        # Unused rows of a layer that starts at zero, and a donor's dead filters, can truly be zero.
-        starts_at_zero = config.model.architecture == "texture" and "/output/" in name
-        is_dense = name.endswith("/kernel") and not (starts_at_zero or config.train.init_from)
-        if is_dense and bytes(_ZEROED_BYTES) in array.tobytes():
-            raise ValueError(f"part of {name} is zeroed")

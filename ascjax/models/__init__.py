@@ -1,1 +1,5 @@
-"""The networks, as Flax modules over `Views`."""
+"""The shipped networks, a file each, and the wrapper that runs any network."""
+
+from ascjax.models import fusion, resnext, texture
+
+__all__ = ["fusion", "resnext", "texture"]

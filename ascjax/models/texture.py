@@ -4,38 +4,46 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ascjax.components import network
+from ascjax.cores import largest_divisor
 from ascjax.frontends.views import Views
-from ascjax.models.branches import PooledBlock
-from ascjax.models.layers import BatchNorm, Dense, Dropout, Mode, Network, Outputs
-from ascjax.ops import backend
+from ascjax.layers import BatchNorm, Dense, PooledBlock
+from ascjax.layers.basic import dropout, hidden_layers
+from ascjax.machine import backend
+from ascjax.models.network import Outputs
+from ascjax.settings import Fraction, Width, Widths
 
 _LAST_BANDS = 4
 
 
-class Texture(Network):
+@network("texture")
+class Texture(nn.Module):
     """A classifier on statistics over time, from a view fine in frequency and one fine in time.
 
     A few hundred clips cannot teach a deep network much. So the spectrum's mean, and the energy of
     every layer, go straight to the classifier, and the convolutions only refine what they measure.
     """
 
+    classes: int
+    widths: Widths = (8, 16, 32)
+    head: tuple[Width, ...] = ()
+    dropout: Fraction = 0.2
+
+    input_views = ("spectrogram", "transients")
+    head_layers = ("dense*", "norm*", "output")
+
     @nn.compact
-    def __call__(self, views: Views) -> Outputs:
-        assert views.spectrogram is not None and views.transients is not None
-        model = self.config.model
+    def __call__(self, views: Views, train: bool) -> Outputs:
         parts = [
             views.spectrogram.mean(2),
-            *Modulations(model.widths, (4, 2), 8, self.mode, name="tones")(views.spectrogram),
-            *Modulations(model.widths, (2, 4), 4, self.mode, name="transients")(views.transients),
+            *Modulations(self.widths, (4, 2), 8, name="tones")(views.spectrogram, train),
+            *Modulations(self.widths, (2, 4), 4, name="transients")(views.transients, train),
         ]
         x = jnp.hstack([part.reshape(part.shape[0], -1) for part in parts])
-        x = embedding = BatchNorm(x.shape[1], self.mode, name="statistics")(x)
-        for index, width in enumerate(model.head):
-            x = Dense(width, name=f"dense{index}")(Dropout(model.dropout, self.mode)(x))
-            x = nn.leaky_relu(BatchNorm(width, self.mode, name=f"norm{index}")(x))
+        embedding = BatchNorm(x.shape[1], name="statistics")(x, train)
+        x = dropout(hidden_layers(embedding, self.head, self.dropout, train), self.dropout, train)
         # Random starting weights on so many inputs would outlast a short schedule, as noise.
-        output = Dense(self.classes, starts_at_zero=True, name="output")
-        return output(Dropout(model.dropout, self.mode)(x)), embedding
+        return Dense(self.classes, starts_at_zero=True, name="output")(x), embedding
 
 
 class Modulations(nn.Module):
@@ -44,16 +52,15 @@ class Modulations(nn.Module):
     widths: tuple[int, ...]
     pool: tuple[int, int]
     bands: int
-    mode: Mode
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch bins frames channels"]) -> list[Array]:
+    def __call__(self, x: Float[Array, "batch bins frames channels"], train: bool) -> list[Array]:
         x, parts = x - x.mean(2, keepdims=True), []
         for index, width in enumerate(self.widths):
             pool = min(self.pool[0], x.shape[1]), min(self.pool[1], x.shape[2])
-            bands = backend.largest_divisor(x.shape[1], self.bands)
-            block = PooledBlock(width, (3, 3), pool, self.mode, bands=bands, name=f"block{index}")
-            x, energies = block.with_energies(x)
+            bands = largest_divisor(x.shape[1], self.bands)
+            block = PooledBlock(width, (3, 3), pool, name=f"block{index}")
+            x, energies = block.with_energies(x, train, bands)
             parts.append(jnp.log(energies + 1e-3))
         x = x.astype(backend.wide_dtype(x.dtype))
         means, variances = (_band_means(s) for s in (x.mean(2), x.var(2)))
@@ -61,5 +68,5 @@ class Modulations(nn.Module):
 
 
 def _band_means(x: Float[Array, "batch bins channels"]) -> Float[Array, "batch bands channels"]:
-    bands = backend.largest_divisor(x.shape[1], _LAST_BANDS)
+    bands = largest_divisor(x.shape[1], _LAST_BANDS)
     return x.reshape(x.shape[0], bands, -1, x.shape[2]).mean(2)

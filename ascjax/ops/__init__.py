@@ -1,1 +1,1 @@
-"""Fast primitives. The only package that asks which backend it is on."""
+"""Kernels. Each computes a plain formula in the way that is fastest on the current backend."""

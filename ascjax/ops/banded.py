@@ -4,9 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
 
-from ascjax.ops import backend
+from ascjax.machine import backend
 
 _BANDS_PER_PRODUCT = 32
+
+
+def power_of(spectra: Complex[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`abs(spectra) ** 2`, with no square root to undo."""
+    return spectra.real**2 + spectra.imag**2
 
 
 def band_powers(
@@ -24,7 +29,7 @@ def band_powers(
         weights = filterbank[:, first : first + step]
         used = np.flatnonzero(weights.any(axis=1))
         bins = slice(used[0], used[-1] + 1)
-        power = spectra[..., bins].real ** 2 + spectra[..., bins].imag ** 2
+        power = power_of(spectra[..., bins])
         if exponent != 2:  # The floor keeps a root's gradient finite on silence.
             power = jnp.maximum(power, 1e-36) ** (exponent / 2)
         parts.append(jnp.matmul(power, weights[bins].astype(power.dtype), precision="highest"))

@@ -10,7 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ascjax.ops import backend
+from ascjax.cores import largest_divisor
+from ascjax.machine import backend
+from ascjax.ops import scheduling
 from ascjax.ops.product import product
 
 Pair = tuple[int, int]
@@ -73,8 +75,8 @@ def _narrow(x: Array, kernel: Array, stride: Pair) -> Array:
         ]
         return functools.reduce(jnp.add, terms)
 
-    steps, x = (1, *stride, 1, 1), backend.unfused(lambda x: pad(groups_last(x)), x)
-    y = backend.unfused(total, x, backend.unfused(groups_last, kernel))
+    steps, x = (1, *stride, 1, 1), scheduling.unfused(lambda x: pad(groups_last(x)), x)
+    y = scheduling.unfused(total, x, scheduling.unfused(groups_last, kernel))
     return y.swapaxes(3, 4).reshape(*y.shape[:3], -1)
 
 
@@ -105,7 +107,7 @@ def _blockwise(x: Array, kernel: Array, stride: Pair) -> Array:
 def _block_diagonal(kernel: Array, groups: int) -> Float[Array, "blocks kh kw in out"]:
     """Dense kernels that each serve a few neighbouring groups."""
     height, width, per_group, outputs = kernel.shape
-    merged = backend.largest_divisor(groups, _GROUP_BLOCK // per_group)
+    merged = largest_divisor(groups, _GROUP_BLOCK // per_group)
     # Masks, because XLA in JAX 0.10 can crash on the gradient of a product with an identity.
     owner = np.arange(outputs) // (outputs // groups) % merged
     rows = [jnp.where(owner == group, kernel, 0) for group in range(merged)]

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ascjax.ops import backend
-from ascjax.ops.conv import Convolver, plain_convolve
+from ascjax.machine import backend
+from ascjax.ops.conv import Convolver, convolve, plain_convolve
 from ascjax.ops.toeplitz import mirrored_convolver, thin_convolver
-from ascjax.ops.winograd import winograd_convolver
+from ascjax.ops.winograd import has_transform, winograd_convolver
 
 
 def convolver(
@@ -18,12 +18,14 @@ def convolver(
     A caller whose kernel is its own mirror image gives its pooling size as `mirrored_pool`, and
     may then get the outputs of a pooling window in any order.
     """
+    if backend.is_plain():
+        return lambda x: plain_convolve(x, kernel)
     if kernel.shape[2] <= 2:
         folds = mirrored_pool and width % (2 * mirrored_pool) == 0
         if folds and backend.on_cpu() and dtype != jnp.bfloat16:
             return mirrored_convolver(kernel, mirrored_pool)
         return thin_convolver(kernel, dtype)
-    if backend.on_cpu():
+    if backend.on_cpu() and has_transform(kernel.shape[:2]):
         apply = winograd_convolver(kernel)  # never in bfloat16, whose digits it would use up
         return lambda x: apply(x.astype(kernel.dtype)).astype(dtype)
-    return lambda x: plain_convolve(x.astype(dtype), kernel.astype(dtype))
+    return lambda x: convolve(x.astype(dtype), kernel.astype(dtype))

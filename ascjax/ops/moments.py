@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ascjax.ops.banded import power_of
 from ascjax.ops.framing import pad_last
 from ascjax.ops.toeplitz import thin_convolver
 
@@ -24,8 +25,7 @@ def filtered_moments(
     size = _smooth_length(padded.shape[1])
 
     def power(signals: Array) -> Array:
-        spectra = jnp.fft.rfft(signals, size)
-        return spectra.real**2 + spectra.imag**2
+        return power_of(jnp.fft.rfft(signals, size))
 
     mirrored = np.r_[1, np.full(size // 2 - 1, 2), 1].astype(x.dtype)  # bins that stand for two
     energy = (power(taps.T) * (power(x).sum(0) * mirrored / size)).sum(1)

@@ -5,6 +5,7 @@ import itertools
 import math
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from ascjax.ops import backend
+from ascjax.machine import backend
+from ascjax.ops import scheduling
 from ascjax.ops.conv import Convolver, Pair
 
 Shape = tuple[int, ...]
@@ -57,10 +59,14 @@ def _pool_layer(layer: Convolver, x: Array, sign: Array, window: Pair, bands: in
         y = layer(x)
         return _pool(y, sign.astype(y.dtype), window, bands, y.shape)
 
+    if backend.is_plain():
+        y = layer(x)
+        return nn.max_pool(y * sign, window, window) * sign, *_band_moments(y, bands)
+
     # The layer's patches and tiles are quicker to build again than to keep for the backward pass.
     policy = jax.checkpoint_policies.save_only_these_names(_SAVED)
     lean = jax.checkpoint(pooled, policy=policy, prevent_cse=False)
-    return backend.by_example(lean, x, example_size=x.shape[1] * x.shape[2] * len(sign))
+    return scheduling.by_example(lean, x, example_size=x.shape[1] * x.shape[2] * len(sign))
 
 
 def _windows(y: Array, window: Pair) -> Array:
@@ -83,11 +89,14 @@ def _reduce(y: Array, sign: Array, window: Pair, bands: int) -> tuple[Pooled, Ar
     windows = _windows(y, window)
     positions = itertools.product(range(window[0]), range(window[1]))
     best, index = _best([windows[:, :, i, :, j] * sign for i, j in positions])
+    return (best * sign, *_band_moments(y, bands)), index
+
+
+def _band_moments(y: Array, bands: int) -> Pooled:
     if not bands:
-        return (best * sign,), index
+        return ()
     wide = y.astype(backend.wide_dtype(y.dtype)).reshape(y.shape[0] * bands, -1, y.shape[-1])
-    moments = (x.mean(1).reshape(y.shape[0], bands, -1) for x in (wide, wide * wide))
-    return (best * sign, *moments), index
+    return tuple(x.mean(1).reshape(y.shape[0], bands, -1) for x in (wide, wide * wide))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
@@ -97,7 +106,7 @@ def _pool(y: Array, sign: Array, window: Pair, bands: int, shape: Shape) -> Pool
 
 def _forward(y: Array, sign: Array, window: Pair, bands: int, shape: Shape) -> tuple[Pooled, Any]:
     (best, *moments), index = _reduce(y, sign, window, bands)
-    best, index = backend.together((best, index))
+    best, index = scheduling.in_one_pass((best, index))
     return (best, *moments), checkpoint_name((y if bands else None, index), _SAVED)
 
 
@@ -114,7 +123,7 @@ def _backward(window: Pair, bands: int, shape: Shape, saved: Any, grads: Pooled)
         offset, slope = (jnp.repeat(g, rows, 1)[:, :, None] / (rows * width) for g in moment_grads)
         return routed + (offset + 2 * slope * y.astype(slope.dtype)).astype(y.dtype)
 
-    return backend.unfused(unpool, *saved, *grads), None
+    return scheduling.unfused(unpool, *saved, *grads), None
 
 
 _pool.defvjp(_forward, _backward)
@@ -132,11 +141,15 @@ def _halving_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
     return best, (index, x[:0])  # the empty slice carries the input's shape
 
 
-@jax.custom_vjp
 def halving_max_pool(
     x: Float[Array, "batch height width channels"],
 ) -> Float[Array, "batch half_height half_width channels"]:
     """ResNet's pooling: 3×3 windows at stride 2, padded by one."""
+    return nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2) if backend.is_plain() else _halving(x)
+
+
+@jax.custom_vjp
+def _halving(x: Array) -> Array:
     return _halving_forward(x)[0]
 
 
@@ -160,4 +173,4 @@ def _halving_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array]:
     return (phases.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width],)
 
 
-halving_max_pool.defvjp(_halving_forward, _halving_backward)
+_halving.defvjp(_halving_forward, _halving_backward)

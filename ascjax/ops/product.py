@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ascjax.ops import backend
+from ascjax.ops import scheduling
 
 
 @jax.custom_vjp
@@ -22,10 +22,10 @@ def _backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     """
     x, weights = saved
     if x.shape[-1] <= grad.shape[-1]:
-        weights_grad = product(backend.unfused(jnp.matrix_transpose, x), grad)
+        weights_grad = product(scheduling.unfused(jnp.matrix_transpose, x), grad)
     else:
-        flipped = product(backend.unfused(jnp.matrix_transpose, grad), x)
-        weights_grad = backend.unfused(jnp.matrix_transpose, flipped)
+        flipped = product(scheduling.unfused(jnp.matrix_transpose, grad), x)
+        weights_grad = scheduling.unfused(jnp.matrix_transpose, flipped)
     return product(grad, weights.mT), weights_grad
 
 

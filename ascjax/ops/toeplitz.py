@@ -14,7 +14,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ascjax.ops import backend
+from ascjax.machine import backend
+from ascjax.ops import scheduling
 from ascjax.ops.conv import Convolver
 from ascjax.ops.framing import frame, frame_pieces, pad_last
 from ascjax.ops.product import product
@@ -90,11 +91,11 @@ def mirrored_convolver(kernel: Float[Array, "1 taps 1 out"], pool: int) -> Convo
 def _butterfly(a: Float[Array, "n m"], b: Float[Array, "n m"]) -> Float[Array, "n 2 m"]:
     """The sum and the difference."""
     signs = jnp.array([[1], [-1]], a.dtype)
-    return backend.unfused(lambda a, b: a[:, None] + signs * b[:, None], a, b)
+    return scheduling.unfused(lambda a, b: a[:, None] + signs * b[:, None], a, b)
 
 
 def _butterfly_backward(_: None, grad: Array) -> tuple[Array, Array]:
-    return backend.unfused(lambda g: (g[:, 0] + g[:, 1], g[:, 0] - g[:, 1]), grad)
+    return scheduling.unfused(lambda g: (g[:, 0] + g[:, 1], g[:, 0] - g[:, 1]), grad)
 
 
 _butterfly.defvjp(lambda a, b: (_butterfly(a, b), None), _butterfly_backward)

@@ -22,6 +22,11 @@ _POINTS = {
 }
 
 
+def has_transform(size: tuple[int, ...]) -> bool:
+    """Whether this size has points here. Seven taps both ways would lose too many digits."""
+    return set(size) <= _POINTS.keys() and 1 < math.prod(size) <= 9
+
+
 def _tile(size: int) -> int:
     """The outputs that one tile gives."""
     return len(_POINTS[size]) + 2 - size

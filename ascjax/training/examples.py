@@ -18,7 +18,7 @@ from ascjax.data.recording import BadAudioError, Recording, resampled
 from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError, listing
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.forward import probabilities_of
+from ascjax.inference.engine import probabilities_of
 from ascjax.progress import say
 from ascjax.training.feed import Examples
 from ascjax.training.prepare import Prepared
@@ -92,8 +92,8 @@ def _teacher_targets(
         lacks = f"lacks {listing(sorted(unknown))}" if unknown else "differs in train.multi_label"
         raise UserError(f"A teacher must know all of the data's labels, but this one {lacks}.")
     order, targets = [teacher.labels.index(label) for label in data.labels], []
-    sources = audio_clips(clips)
     own_spans = np.split(data.store.spans[chosen], np.searchsorted(owners, range(1, len(clips))))
+    sources = audio_clips(clips)
     results = teacher.predict_clips(sources, title="Teacher")
     for source, spans, result in zip(sources, own_spans, results, strict=True):
         if isinstance(result, BadAudioError):

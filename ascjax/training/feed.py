@@ -1,9 +1,8 @@
 """Turns the indices of training segments into batches for this host's devices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -11,7 +10,8 @@ from ascjax import files
 from ascjax.data.dataset import one_hot
 from ascjax.data.loader import prefetched
 from ascjax.data.store import Store
-from ascjax.ops import parallel, runtime
+from ascjax.machine import parallel, runtime
+from ascjax.machine.sharded_rows import ShardedRows
 from ascjax.progress import say
 from ascjax.training.step import Batch
 
@@ -29,41 +29,49 @@ class Examples:
     teacher: Float[np.ndarray, "n classes"] | None = None
 
 
+def dispatches(first: int, total: int, period: int | None = None) -> Iterator[range]:
+    """The steps from `first` to `total`, in the groups that are launched at once.
+
+    No group passes a multiple of `period`, where the state is about to be read.
+    """
+    most, period = runtime.steps_per_dispatch(), period or total
+    while first < total:
+        steps = range(first, min(first + most, total, (first // period + 1) * period))
+        first = steps.stop
+        yield steps
+
+
 class Feed:
     """Keeps the audio on the devices if it fits, and streams it if not. Batches are the same."""
 
     def __init__(self, examples: Examples, location: str, devices: int) -> None:
         self.examples, self._resident, self.devices = examples, None, devices
-        size = len(examples.segments) * examples.store.levels[0].nbytes
-        if location == "device" or (location == "auto" and runtime.fits_on_device(size)):
-            say(f"Keeping {files.size_text(size)} of audio on each device.")
-            self._resident = parallel.replicate(
-                self._read(np.arange(len(examples.segments))), devices
+        store, count = examples.store, len(examples.segments)
+        size = count * store.pcm[0].nbytes
+        if location == "device" or (location == "auto" and runtime.fits_on_devices(size, devices)):
+            say(f"Keeping {files.size_text(size / devices)} of audio on each device.")
+            self._resident = ShardedRows(lambda x: store.read(examples.segments[x]), count, devices)
+
+    def batches(
+        self, order: Callable[[int], np.ndarray], groups: Iterable[range]
+    ) -> Iterator[tuple[range, Batch]]:
+        """Each group of steps with its batches. `order` gives a step's examples, as indices.
+
+        A short group repeats its last batch, so that every dispatch has one shape.
+        """
+        size, resident = runtime.steps_per_dispatch(), self._resident
+
+        def fetch(steps: range) -> tuple[range, Batch]:
+            padded = (min(steps.start + offset, steps.stop - 1) for offset in range(size))
+            rows = np.stack([parallel.host_part(order(step), self.devices) for step in padded], 1)
+            examples = self.examples
+            segments = examples.segments[rows]
+            return steps, Batch(
+                pcm=resident.take(rows) if resident else examples.store.read(segments),
+                gains=examples.store.gains[segments],
+                targets=one_hot(examples.labels[rows], examples.classes),
+                takes_response=examples.takes_response[rows],
+                teacher=None if examples.teacher is None else examples.teacher[rows],
             )
 
-    def batches(self, order: Callable[[int], np.ndarray], steps: range) -> Iterator[Batch]:
-        """The batch of each step. `order` gives a step's global batch as example indices."""
-
-        def rows_of(step: int) -> np.ndarray:
-            return parallel.host_part(order(step), self.devices).astype(np.int32)
-
-        if self._resident is None:
-            return prefetched(lambda step: self._read(rows_of(step)), steps)
-        return (_take(self._resident, rows_of(step)) for step in steps)
-
-    def _read(self, rows: Int[np.ndarray, "*shape"]) -> Batch:
-        examples = self.examples
-        segments = examples.segments[rows]
-        return Batch(
-            levels=examples.store.read(segments),
-            gains=examples.store.gains[segments],
-            targets=one_hot(examples.labels[rows], examples.classes),
-            takes_response=examples.takes_response[rows],
-            teacher=None if examples.teacher is None else examples.teacher[rows],
-        )
-
-
-# Apart from the step, which therefore never depends on the data set's size.
-_take = parallel.data_parallel(
-    lambda whole, rows: jax.tree.map(lambda x: x[rows], whole), (None, 0), 0
-)
+        return map(fetch, groups) if resident else prefetched(fetch, groups)

@@ -14,27 +14,26 @@ import jax
 import numpy as np
 
 from ascjax import progress as display
-from ascjax.config import Config
+from ascjax.config import Train
 from ascjax.data.loader import Order
 from ascjax.errors import UserError
+from ascjax.machine import hosts, runtime
+from ascjax.machine.parallel import replicate
 from ascjax.models.network import Variables
-from ascjax.ops import runtime
-from ascjax.ops.parallel import replicate
-from ascjax.training import hosts
 from ascjax.training.checkpoints import Checkpoints, Progress, on_host
-from ascjax.training.feed import Feed
+from ascjax.training.feed import Feed, dispatches
 from ascjax.training.optimizers import one_cycle
 from ascjax.training.step import Constants, State
 
-_STEPS_BETWEEN_VOTES = 16  # hosts must agree to stop or to save, and a vote makes them wait
+_STEPS_BETWEEN_VOTES = 16  # Hosts must agree to stop or to save, and a vote makes them wait.
 
 
 @dataclass(frozen=True)
 class Job:
     """Everything that stays the same through a run."""
 
-    config: Config
-    step: Callable[..., tuple[State, jax.Array]]
+    settings: Train
+    steps: Callable[..., tuple[State, jax.Array]]
     constants: Constants
     feed: Feed
     order: Order
@@ -45,16 +44,18 @@ class Job:
 def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variables, Progress]:
     """Trains from the latest checkpoint, or else from `start`, and returns the chosen weights."""
     saved, best, progress = checkpoints.restore(start) or (start, None, Progress())
-    total, size = int(job.constants.total_steps), job.config.train.batch_size
+    total, size = int(job.constants.total_steps), job.settings.batch_size
     if progress.step:
         display.say(f"Resuming at step {progress.step:,} of {total:,}.")
     job.record(progress.history)
     state, constants = replicate((saved, job.constants), job.feed.devices)
-    batches = job.feed.batches(job.order.__getitem__, range(progress.step, total))
-    pending: collections.deque[jax.Array] = collections.deque()
-    vote_every = _STEPS_BETWEEN_VOTES if jax.process_count() > 1 else 1
     first_step, per_epoch = progress.step, job.order.steps_per_epoch
-    interval, in_flight = job.config.train.checkpoint_seconds, runtime.steps_in_flight()
+    groups = dispatches(first_step, total, per_epoch if job.validate else None)
+    pending: collections.deque[tuple[range, jax.Array]] = collections.deque()
+    vote_every = 1
+    if jax.process_count() > 1:
+        vote_every = max(1, _STEPS_BETWEEN_VOTES // runtime.steps_per_dispatch())
+    interval, in_flight = job.settings.checkpoint_seconds, runtime.dispatches_in_flight()
     clock = last_save = time.perf_counter()
 
     def finite_copy() -> State:
@@ -67,37 +68,43 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
         """Counts the oldest steps. The device works on the later ones meanwhile."""
         nonlocal best, clock
         while len(pending) > leaving:
-            loss = float(pending.popleft())
-            progress.step += 1
-            if not math.isfinite(loss):
-                raise _diverged(progress.step, job)
-            progress.epoch_loss_sum += loss
-            advance(size)
-            # The first step also compiles, so it is timed only if it is the only one.
-            if progress.step > first_step + 1 or progress.step == total:
-                progress.timed_segments += size
+            steps, result = pending.popleft()
+            losses = np.asarray(result).tolist()[: len(steps)]
+            advance(size * len(steps))
+            # The first dispatch also compiles, so it is timed only if it is the only one.
+            if steps.start > first_step or steps.stop == total:
+                progress.timed_segments += size * len(steps)
                 progress.timed_seconds += time.perf_counter() - clock
             clock = time.perf_counter()
-            if progress.step % per_epoch == 0 and job.validate:
-                variables = finite_copy().variables
-                best = variables if _end_epoch(job, progress, job.validate(variables)) else best
-                clock = time.perf_counter()  # validation is left out of the speed; saving is not
-            elif progress.step % per_epoch == 0:
-                _end_epoch(job, progress, None)
+            for loss in losses:
+                progress.step += 1
+                if not math.isfinite(loss):
+                    raise _diverged(progress.step, job)
+                progress.epoch_loss_sum += loss
+                if progress.step % per_epoch == 0 and job.validate:
+                    variables = finite_copy().variables
+                    is_best = _end_epoch(job, progress, job.validate(variables))
+                    best = variables if is_best else best
+                    clock = time.perf_counter()  # The speed leaves out validation, but not saving.
+                elif progress.step % per_epoch == 0:
+                    _end_epoch(job, progress, None)
 
     with (
         _noting_signals() as signals,
         display.bar("Training", total * size, "segments", progress.step * size) as advance,
     ):
-        for step, batch in enumerate(batches, start=first_step + 1):
-            state, loss = job.step(state, batch, constants)
-            loss.copy_to_host_async()
-            pending.append(loss)
+        for count, (steps, batches) in enumerate(
+            job.feed.batches(job.order.__getitem__, groups), 1
+        ):
+            step = steps.stop
+            state, losses = job.steps(state, batches, constants, np.int32(step))
+            losses.copy_to_host_async()
+            pending.append((steps, losses))
             is_due = bool(signals) or time.perf_counter() - last_save >= interval
-            saves = step == total or (step % vote_every == 0 and hosts.any_host(is_due))
+            saves = step == total or (count % vote_every == 0 and hosts.any_host(is_due))
             # Whatever reads the state must wait until the counts have caught up with it.
             reads_state = saves or (job.validate is not None and step % per_epoch == 0)
-            settle(leaving=0 if reads_state or step == first_step + 1 else in_flight)
+            settle(leaving=0 if reads_state or count == 1 else in_flight)
             runtime.after_step()
             if saves:
                 saved = finite_copy()
@@ -115,7 +122,7 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
 def _end_epoch(job: Job, progress: Progress, scores: dict[str, Any] | None) -> bool:
     """Adds a line to the history. Returns whether the validation `scores` are the best so far."""
     per_epoch, total = job.order.steps_per_epoch, int(job.constants.total_steps)
-    share, _ = one_cycle(progress.step - 1, total, job.config.train.warmup)
+    share, _ = one_cycle(progress.step - 1, total, job.settings.warmup)
     line: dict[str, Any] = {
         "epoch": progress.step // per_epoch,
         "step": progress.step,
@@ -129,7 +136,7 @@ def _end_epoch(job: Job, progress: Progress, scores: dict[str, Any] | None) -> b
         loss, accuracy = scores["segment"]["log_loss"], scores["clip"]["accuracy"]
         line |= {"validation_log_loss": loss, "validation_accuracy": accuracy}
         text += f", validation loss {loss:.3f} and clip accuracy {accuracy:.1%}"
-        if job.config.train.keep_best and (progress.best_loss is None or loss < progress.best_loss):
+        if job.settings.keep_best and (progress.best_loss is None or loss < progress.best_loss):
             progress.best_epoch, progress.best_loss, is_best = line["epoch"], loss, True
     progress.history.append(line)
     progress.epoch_loss_sum = 0.0

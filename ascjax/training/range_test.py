@@ -1,19 +1,20 @@
 """The fusion report's learning-rate range test, with sweeps vmapped a chunk at a time."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
 from ascjax import progress
-from ascjax.config import Config
+from ascjax.config import RangeTest
 from ascjax.data.loader import Order
 from ascjax.errors import UserError
-from ascjax.ops import runtime
-from ascjax.ops.parallel import replicate
-from ascjax.training.feed import Feed
-from ascjax.training.step import Batch, Constants, State, programs
+from ascjax.machine import runtime
+from ascjax.machine.parallel import replicate
+from ascjax.training.feed import Feed, dispatches
+from ascjax.training.step import Batch, Constants, Learner, State, programs, step_bytes
 
 _DIVISOR = 10
 
@@ -35,44 +36,51 @@ def peak_rate(rates: np.ndarray, losses: list[list[float]]) -> float:
 
 
 def run_range_test(
-    config: Config, start: State, feed: Feed, responses: np.ndarray | None
+    learner: Learner,
+    settings: RangeTest,
+    start: State,
+    feed: Feed,
+    seed: int,
+    batch_size: int,
+    responses: np.ndarray | None,
 ) -> RangeResult:
     """Sweeps from the state `start` over fresh batches of `feed`'s examples."""
-    settings, size = config.range_test, config.train.batch_size
-    compiled = programs(config, feed.examples.classes)
-    count = len(feed.examples.segments)
-    chunk = min(settings.chunk_size, settings.sweeps)
+    compiled, count = programs(learner), len(feed.examples.segments)
     rates = np.geomspace(settings.min_rate, settings.max_rate, settings.steps, dtype=np.float32)
+    growth = np.float32((settings.max_rate / settings.min_rate) ** (1 / (settings.steps - 1)))
+    fixed = Constants(np.int32(seed), rates[0], np.int32(1), responses, growth=growth)
 
-    # The constants go to the devices once. Only the rate and the sweep's number change.
-    fixed = Constants(np.int32(config.seed), rates[0], np.int32(1), responses)
-    chunks = np.arange(-(-settings.sweeps // chunk) * chunk, dtype=np.int32).reshape(-1, chunk)
-    fixed, step_rates, numbers = replicate((fixed, list(rates), list(chunks.flat)), feed.devices)
+    def batches_of(sweep: int) -> Iterator[tuple[range, Batch]]:
+        order = Order(count, batch_size, (seed, 1 + sweep))
+        return feed.batches(order.__getitem__, dispatches(0, settings.steps))
 
-    def take_steps(states: list[State], batches: list[Batch], sweeps: np.ndarray, rate: Any) -> Any:
-        constants = [fixed._replace(peak_rate=rate, sweep=numbers[sweep]) for sweep in sweeps]
-        if chunk > 1:
-            return compiled.steps(states, batches, constants)
-        # Training's own program: vmap over weights makes convolutions grouped, and slower.
-        state, loss = compiled.step(states[0], batches[0], constants[0])
-        return [state], loss
-
-    losses, lag = np.full((chunks.size, settings.steps), np.nan), runtime.steps_in_flight()
-    with progress.bar("Range test", losses.size * size, "segments") as advance:
-        for sweeps in chunks:
-            states, results = [replicate(start, feed.devices) for _ in sweeps], []
-            orders = [Order(count, size, (config.seed, 1 + int(sweep))) for sweep in sweeps]
-            streams = [feed.batches(order.__getitem__, range(len(rates))) for order in orders]
-            for rate, *batches in zip(step_rates, *streams, strict=True):
-                states, result = take_steps(states, batches, sweeps, rate)
+    most = settings.chunk_size or runtime.copies_that_fit(
+        lambda: step_bytes(learner, start, next(batches_of(0))[1], fixed)
+    )
+    rounds = math.ceil(settings.sweeps / most)
+    chunks = np.arange(rounds * math.ceil(settings.sweeps / rounds), dtype=np.int32)
+    losses, lag = np.full((len(chunks), settings.steps), np.nan), runtime.dispatches_in_flight()
+    with progress.bar("Range test", losses.size * batch_size, "segments") as advance:
+        for sweeps in chunks.reshape(rounds, -1):
+            # One sweep at a time runs training's own program, and so compiles nothing more.
+            program, states, numbers = compiled.steps, start, sweeps[0]
+            if is_stacked := len(sweeps) > 1:
+                states = jax.tree.map(lambda *x: np.stack(x), *[start] * len(sweeps))
+                program, numbers = compiled.sweeps, sweeps
+            states, constants = replicate((states, fixed._replace(sweep=numbers)), feed.devices)
+            results, done = [], 0
+            for groups in zip(*map(batches_of, sweeps.tolist()), strict=True):
+                steps, batches = groups[0][0], [batch for _, batch in groups]
+                given, done = batches if is_stacked else batches[0], steps.stop
+                states, result = program(states, given, constants, np.int32(done))
                 results.append(result)
                 # An older loss is the one read, so that the device never waits for the host.
                 has_diverged = len(results) > lag and not np.isfinite(results[-1 - lag]).any()
                 runtime.after_step()
-                advance(chunk * size)
+                advance(len(sweeps) * len(steps) * batch_size)
                 if has_diverged:
                     break
-            advance(chunk * size * (len(rates) - len(results)))
-            losses[sweeps, : len(results)] = np.array(jax.device_get(results)).T
+            advance(len(sweeps) * (settings.steps - done) * batch_size)
+            losses[sweeps, :done] = np.concatenate(jax.device_get(results), axis=-1)[..., :done]
     finite = [row[np.isfinite(row).cumprod() > 0].tolist() for row in losses[: settings.sweeps]]
     return RangeResult(peak_rate(rates, finite), rates.tolist(), finite)

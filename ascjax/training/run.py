@@ -12,23 +12,23 @@ import numpy as np
 
 from ascjax import files
 from ascjax.config import Config
-from ascjax.data.dataset import Dataset, label_indices, one_hot
-from ascjax.data.layouts import load_dataset
-from ascjax.data.splits import place_marks, with_familiarity
+from ascjax.data.dataset import label_indices, one_hot
+from ascjax.data.layouts import Data, load_dataset
+from ascjax.data.splits import location_fingerprints, with_familiarity
 from ascjax.errors import UserError
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import Scores, mean_by_owner, save_scores
 from ascjax.inference.classifier import Classifier, load
-from ascjax.inference.forward import probabilities_of
+from ascjax.inference.engine import Engine, probabilities_of
 from ascjax.inference.saved import SavedModel, as_stored, save_model
-from ascjax.inference.stored import stored_logits
+from ascjax.machine import hosts, runtime
+from ascjax.machine.program_cache import cache_compilations
 from ascjax.models.network import Variables, parameter_count
-from ascjax.ops import runtime
 from ascjax.progress import say
 from ascjax.recipes import recipe
-from ascjax.training import hosts, transfer
+from ascjax.training import transfer
 from ascjax.training import workdir as folders
 from ascjax.training.checkpoints import Checkpoints, Progress
 from ascjax.training.examples import (
@@ -41,7 +41,7 @@ from ascjax.training.feed import Feed
 from ascjax.training.loop import Job, run_loop
 from ascjax.training.prepare import Prepared, prepare
 from ascjax.training.range_test import run_range_test
-from ascjax.training.step import Constants, programs, starting_state
+from ascjax.training.step import Constants, learner_of, programs, starting_state
 
 
 def default_workdir(*parts: str | None) -> Path:
@@ -55,7 +55,7 @@ def safe_name(text: str) -> str:
 
 def train(
     config: Config | files.PathLike,
-    data: files.PathLike | Dataset,
+    data: Data,
     workdir: files.PathLike | None = None,
     *,
     holdout: str | None = None,
@@ -67,19 +67,19 @@ def train(
 
     `config` is a config, a shipped recipe's name or a recipe's file. Called again with the same
     `workdir`, it resumes the run, or returns its metrics if it has finished. `on_epoch` receives
-    each epoch's metrics as the epoch ends.
+    each epoch's metrics as the epoch ends. On a CPU, it is fastest after `tune_process`.
     """
     config = recipe(config)
-    dataset = data if isinstance(data, Dataset) else load_dataset(data)
+    dataset = load_dataset(data)
     folder = Path(workdir or default_workdir(config.name, dataset.name, holdout)).expanduser()
     cache_root = files.cache_root(cache_dir)
-    runtime.prepare_process(cache_root)
-    runtime.devices_for(config.train.batch_size)  # refuses before the slow part
+    cache_compilations(cache_root)
+    runtime.devices_for(config.train.batch_size)  # These refuse before the slow part.
+    transfer.check_parts(config.network(), config.train)
     with folders.locked(folder) if hosts.is_writer() else contextlib.nullcontext():
         config = folders.continued(folder, config)
         settings, responses = config.train, impulse_responses(config)
-        channels = len(config.features.kinds)
-        donor = transfer.load_donor(settings.init_from, channels) if settings.init_from else None
+        donor = transfer.load_donor(settings.init_from) if settings.init_from else None
         teacher = load(settings.teacher.split(",")) if settings.teacher else None
         inherited = [np.zeros(0, np.int64)] + [source.seen for source in (donor, teacher) if source]
         seen = np.concatenate(inherited)
@@ -104,10 +104,11 @@ def _fit(
     responses: np.ndarray | None,
     on_epoch: Callable[[dict[str, Any]], object] | None,
 ) -> tuple[Variables, Progress]:
-    settings, compiled = config.train, programs(config, len(data.labels))
-    start = starting_state(config, len(data.labels))
+    settings, learner = config.train, learner_of(config, len(data.labels))
+    start = starting_state(learner, config.seed, settings.batch_size)
     if donor:
-        start = start._replace(variables=transfer.transplant(start.variables, donor))
+        variables = transfer.transplant(learner.network, start.variables, data.labels, donor)
+        start = start._replace(variables=variables)
     examples = training_examples(data, config, teacher)
     devices, count = runtime.devices_for(settings.batch_size), len(examples.segments)
     feed = Feed(examples, settings.data_location, devices)
@@ -125,7 +126,9 @@ def _fit(
     if peak is None and hosts.any_host(record.is_file()):
         peak = files.read_json(record)["peak_rate"]
     elif peak is None:
-        result = run_range_test(config, start, feed, responses)
+        result = run_range_test(
+            learner, config.range_test, start, feed, config.seed, settings.batch_size, responses
+        )
         peak = result.peak_rate
         say(f"The range test picked a peak rate of {peak:.3g}.")
         if hosts.is_writer():
@@ -140,8 +143,8 @@ def _fit(
         contextlib.closing(Checkpoints(folder / "checkpoints")) as checkpoints,
     ):
         job = Job(
-            config=config,
-            step=compiled.step,
+            settings=settings,
+            steps=programs(learner).steps,
             constants=Constants(np.int32(config.seed), np.float32(peak), total, responses),
             feed=feed,
             order=order,
@@ -155,7 +158,9 @@ def _logits(
     config: Config, variables: Variables, data: Prepared, split: str
 ) -> tuple[np.ndarray, np.ndarray]:
     segments, owners = data.store.voters_of(data.part(split).index.to_numpy())
-    return stored_logits(variables, config, data.store, segments), owners
+    return Engine(config.network(len(data.labels)), variables).logits_of(
+        data.store, segments
+    ), owners
 
 
 def _score(
@@ -187,7 +192,7 @@ def _model(
         config=config,
         labels=data.labels,
         variables=variables,
-        seen=np.unique(np.concatenate([seen, used["fingerprint"], place_marks(used)])),
+        seen=np.unique(np.concatenate([seen, used["fingerprint"], location_fingerprints(used)])),
         devices=tuple(sorted({*devices, *data.part("train").get("device", ())})),
         temperature=temperature,
         knows_silence=bool(silent_classes(data)),

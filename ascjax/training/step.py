@@ -1,9 +1,7 @@
 """One compiled step: augmentation, front end, network, loss and update."""
 
 import functools
-import json
-from dataclasses import asdict, replace
-from operator import itemgetter
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +12,13 @@ from jaxtyping import Array, Bool, Float, Int16
 
 from ascjax import files
 from ascjax.augment.pipeline import augmented_views
-from ascjax.config import Config, RangeTest, Train, from_dict
+from ascjax.components import Part
+from ascjax.config import Config
 from ascjax.errors import UserError
-from ascjax.models.layers import Mode
-from ascjax.models.network import Variables, build, initial_variables
-from ascjax.ops import backend, runtime
-from ascjax.ops.parallel import DEVICES, data_parallel
-from ascjax.training.optimizers import one_cycle, optimizer
+from ascjax.machine import backend, runtime
+from ascjax.machine.parallel import DEVICES, data_parallel
+from ascjax.models.network import Network, Variables
+from ascjax.training.optimizers import Optimizer, one_cycle
 
 Data = Array | np.ndarray
 
@@ -36,130 +34,164 @@ class State(NamedTuple):
 class Batch(NamedTuple):
     """One device's examples. `teacher` holds softened probabilities when distilling."""
 
-    levels: Int16[Data, "batch samples"]
-    gains: Float[Data, " batch"]
-    targets: Float[Data, "batch classes"]
-    takes_response: Bool[Data, " batch"]
-    teacher: Float[Data, "batch classes"] | None = None
+    pcm: Int16[Data, "*steps batch samples"]
+    gains: Float[Data, "*steps batch"]
+    targets: Float[Data, "*steps batch classes"]
+    takes_response: Bool[Data, "*steps batch"]
+    teacher: Float[Data, "*steps batch classes"] | None = None
 
 
 class Constants(NamedTuple):
     """What differs between seeds and folds. These are inputs, so they share a compiled step.
 
-    So does the range test: a `sweep` from 0 up takes the peak rate as it is, and has no mixup.
+    So does the range test. A `sweep` from 0 up has no mixup, and its rate starts at `peak_rate`
+    and is multiplied by `growth` at each step.
     """
 
     seed: Any
     peak_rate: Any
     total_steps: Any
-    responses: Any = None  # (count, taps)
+    responses: Any = None  # Shaped (count, taps).
     sweep: Any = np.int32(-1)
+    growth: Any = np.float32(1)
 
 
-def initial_state(config: Config, classes: int, seed: Any) -> State:
-    variables = initial_variables(config, classes, jax.random.key(seed))
-    moments = optimizer(config.train, 0.0, 0.0).init(variables["params"])
+@dataclass(frozen=True)
+class Loss:
+    multi_label: bool
+    label_smoothing: float
+    teacher_weight: float
+    teacher_temperature: float
+
+    def __call__(self, logits: Array, targets: Any, teacher: Any) -> Float[Array, ""]:
+        sigmoid, softmax = optax.sigmoid_binary_cross_entropy, optax.softmax_cross_entropy
+        entropy, chance = (sigmoid, 0.5) if self.multi_label else (softmax, 1 / targets.shape[1])
+        smoothed = (1 - self.label_smoothing) * targets + self.label_smoothing * chance
+        loss = entropy(logits, smoothed).mean()
+        if teacher is None:
+            return loss
+        weight, temperature = self.teacher_weight, self.teacher_temperature
+        imitation = temperature**2 * entropy(logits / temperature, teacher).mean()
+        return (1 - weight) * loss + weight * imitation
+
+
+@dataclass(frozen=True)
+class Learner:
+    """All that a step depends on. Runs with equal learners share their compiled programs."""
+
+    network: Network
+    augmentations: tuple[Part, ...]
+    loss: Loss
+    optimizer: Optimizer
+
+
+def learner_of(config: Config, classes: int) -> Learner:
+    x = config.train
+    return Learner(
+        config.network(classes),
+        config.augmentations(),
+        Loss(x.multi_label, x.label_smoothing, x.teacher_weight, x.teacher_temperature),
+        Optimizer(x.optimizer, x.warmup, x.weight_decay, x.freeze, x.slow, x.slow_factor),
+    )
+
+
+def initial_state(learner: Learner, seed: Any) -> State:
+    variables = learner.network.init(jax.random.key(seed))
+    moments = learner.optimizer.at(0.0, 0.0).init(variables["params"])
     return State(jnp.zeros((), jnp.int32), variables, moments)
 
 
 def train_step(
-    state: State, batch: Batch, constants: Constants, config: Config
+    learner: Learner, state: State, batch: Batch, constants: Constants
 ) -> tuple[State, Float[Array, ""]]:
     """The state after one batch, and the loss before it. It runs under `data_parallel`."""
-    settings, trains = config.train, constants.sweep < 0
-    share, momentum = one_cycle(state.step, constants.total_steps, settings.warmup)
-    rate = constants.peak_rate * jnp.where(trains, share, 1)
+    network, optimizer, trains = learner.network, learner.optimizer, constants.sweep < 0
+    share, momentum = one_cycle(state.step, constants.total_steps, optimizer.warmup)
+    rate = constants.peak_rate * jnp.where(trains, share, constants.growth**state.step)
     momentum = jnp.where(trains, momentum, _SWEEP_MOMENTUM)
     key = jax.random.fold_in(jax.random.key(constants.seed), 2 + constants.sweep)
     augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
-    views, (targets, teacher) = augmented_views(
+    views, targets = augmented_views(
         augment_key,
-        jnp.asarray(batch.levels) * batch.gains[:, None],
+        jnp.asarray(batch.pcm) * batch.gains[:, None],
         (batch.targets, batch.teacher),
-        config,
-        DEVICES,
-        constants.responses,
-        jnp.asarray(batch.takes_response),
+        network.views,
+        learner.augmentations,
+        sample_rate=network.sample_rate,
+        shard=DEVICES,
+        labels=batch.targets,
+        responses=constants.responses,
+        takes_response=batch.takes_response,
         mixes=trains,
-    )
-    if smoothing := settings.label_smoothing:
-        chance = 0.5 if settings.multi_label else 1 / targets.shape[1]
-        targets = (1 - smoothing) * targets + smoothing * chance
-    mode = Mode(True, backend.compute_dtype(settings.precision), DEVICES)
-    network = build(config, targets.shape[1], mode)
-    entropy = (
-        optax.sigmoid_binary_cross_entropy if settings.multi_label else optax.softmax_cross_entropy
     )
 
     def loss_of(params: Any) -> tuple[Array, Any]:
-        outputs: Any = network.apply(
-            {**state.variables, "params": params},
-            views,
-            rngs={"dropout": dropout_key},
-            mutable=["batch_stats"],
-        )
-        (logits, _), statistics = outputs
-        loss = entropy(logits, targets).mean()
-        if teacher is not None:
-            weight, temperature = settings.teacher_weight, settings.teacher_temperature
-            imitation = temperature**2 * entropy(logits / temperature, teacher).mean()
-            loss = (1 - weight) * loss + weight * imitation
-        return loss, statistics
+        variables = {**state.variables, "params": optimizer.trainable(params)}
+        (logits, _), statistics = network.apply(variables, views, dropout_key, DEVICES)
+        return learner.loss(logits, *targets), statistics
 
     params = state.variables["params"]
     (loss, statistics), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
     loss, grads = DEVICES.mean((loss, grads))
-    changes, moments = optimizer(settings, rate, momentum).update(grads, state.optimizer, params)
-    variables = {**statistics, "params": optax.apply_updates(params, changes)}
+    changes, moments = optimizer.at(rate, momentum).update(grads, state.optimizer, params)
+    variables = {**statistics, "params": optax.apply_updates(params, optimizer.scaled(changes))}
     return State(state.step + 1, variables, moments), loss
 
 
-class Programs(NamedTuple):
-    """`start(seed)` gives a state; `step(state, batch, constants)` donates its state.
+def train_steps(
+    learner: Learner, state: State, batches: Batch, constants: Constants, stop: Any
+) -> tuple[State, Float[Array, " steps"]]:
+    """A step for each of some batches. From step `stop` on, they are padding and change nothing."""
+    if len(batches.gains) == 1:
+        state, loss = train_step(learner, state, jax.tree.map(lambda x: x[0], batches), constants)
+        return state, loss[None]
 
-    `steps` is `step` vmapped over lists of its arguments.
+    def one(before: State, batch: Batch) -> tuple[State, Array]:
+        after, loss = train_step(learner, before, batch, constants)
+        return jax.tree.map(functools.partial(jnp.where, before.step < stop), after, before), loss
+
+    return jax.lax.scan(one, state, batches)
+
+
+class Programs(NamedTuple):
+    """`start(seed)` gives a state. `steps` is `train_steps` on every device, and donates its state.
+
+    `sweeps` is the same for a stack of states, with a list of batches and a vector of sweeps.
     """
 
     start: Any
-    step: Any
     steps: Any
-
-
-def programs(config: Config, classes: int) -> Programs:
-    """A config's compiled functions, shared by the runs that differ only in their constants."""
-    # A setting that the step reads must be listed here. The others share one compiled program.
-    read = "optimizer warmup weight_decay precision label_smoothing multi_label teacher_weight"
-    names = [*read.split(), "teacher_temperature"]
-    train = Train(learning_rate=1.0, **{name: getattr(config.train, name) for name in names})
-    shared = replace(config, name="", seed=0, train=train, range_test=RangeTest())
-    return _programs(json.dumps(asdict(shared)), classes)
+    sweeps: Any
 
 
 @functools.lru_cache(maxsize=4)
-def _programs(settings: str, classes: int) -> Programs:
-    config = from_dict(json.loads(settings))
+def programs(learner: Learner) -> Programs:
+    steps = functools.partial(train_steps, learner)
 
-    def start(seed: Any) -> State:
-        return initial_state(config, classes, seed)
+    def sweeps(states: State, batches: list[Batch], constants: Constants, stop: Any) -> Any:
+        stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
+        return jax.vmap(
+            lambda state, some, n: steps(state, some, constants._replace(sweep=n), stop)
+        )(states, stacked, constants.sweep)
 
-    def step(state: State, batch: Batch, constants: Constants) -> Any:
-        return train_step(state, batch, constants, config)
-
-    def steps(*lists: list[Any]) -> Any:
-        stacked = (jax.tree.map(lambda *parts: jnp.stack(parts), *each) for each in lists)
-        states, losses = jax.vmap(step)(*stacked)
-        return [jax.tree.map(itemgetter(i), states) for i in range(len(losses))], losses
-
-    compile_ = functools.partial(data_parallel, in_axes=(None, 0, None), donate=(0,))
-    return Programs(jax.jit(start), compile_(step), compile_(steps))
+    compiled = functools.partial(data_parallel, in_axes=(None, 0, None, None), donate=(0,))
+    start = jax.jit(functools.partial(initial_state, learner))
+    return Programs(start, compiled(steps), compiled(sweeps))
 
 
-def starting_state(config: Config, classes: int) -> State:
+def step_bytes(learner: Learner, state: State, batches: Batch, constants: Constants) -> int:
+    """The compiler's count of the memory that training needs on each device."""
+    lowered = programs(learner).steps.lower(state, batches, constants, np.int32(0))
+    sizes = lowered.compile().memory_analysis()
+    return int(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes)
+
+
+def starting_state(learner: Learner, seed: int, batch_size: int) -> State:
     """The state before the first step, on the host. A run that cannot fit in memory is refused."""
-    start, memory = programs(config, classes).start, runtime.device_memory()
+    start, memory = programs(learner).start, runtime.device_memory()
     # These are lower bounds: the state with its gradients, and a few copies of a batch's audio.
-    weights = 1.5 * sum(4 * leaf.size for leaf in jax.tree.leaves(start.eval_shape(config.seed)))
-    audio = 16.0 * config.train.batch_size * config.audio.segment_samples
+    weights = 1.5 * sum(4 * leaf.size for leaf in jax.tree.leaves(start.eval_shape(seed)))
+    audio = 16.0 * batch_size * learner.network.samples
     audio /= 1 if backend.on_cpu() else jax.device_count()
     for size, setting in ((weights, "model.widths or model.head"), (audio, "train.batch_size")):
         if size > memory:
@@ -167,4 +199,4 @@ def starting_state(config: Config, classes: int) -> State:
                 f"Training would need over {files.size_text(size)} of memory, and there is "
                 f"{files.size_text(memory)}. Lower {setting}."
             )
-    return jax.tree.map(np.array, start(config.seed))
+    return jax.tree.map(np.array, start(seed))

@@ -1,6 +1,6 @@
-"""Starting from other weights: an ascjax model, or timm's ImageNet ResNeXt."""
+"""Fine-tuning: starting from an ascjax model's weights, or from a file that a network imports."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,39 +8,40 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from ascjax.errors import UserError
+from ascjax.config import Train
+from ascjax.errors import UserError, listing
 from ascjax.inference.saved import load_model
-from ascjax.models.network import Variables
+from ascjax.models.adapter import is_within
+from ascjax.models.network import Network, Variables, Weights
+from ascjax.progress import say
 
 HUB_PREFIX = "hf:"
-_TIMM_LEAVES = {
-    "bias": ("params", "bias"),
-    "running_mean": ("batch_stats", "mean"),
-    "running_var": ("batch_stats", "var"),
-}
-_HEAD_LAYERS = ("dense", "norm", "output")
-
-Weights = dict[tuple[str, ...], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Donor:
-    """Weights to start from, with the clips and the devices that they have seen."""
+    """Weights to start from, with their classes and the clips and devices that they have seen.
+
+    Weights that are not from ascjax are `foreign`, and keep the names that their file gives them.
+    """
 
     source: str
-    weights: Weights
+    weights: Weights = field(default_factory=dict)
+    foreign: dict[str, np.ndarray] | None = None
+    labels: tuple[str, ...] = ()
     seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     devices: tuple[str, ...] = ()
 
 
-def load_donor(source: str, channels: int) -> Donor:
-    """Reads a run's folder, a timm `.safetensors` file, or `hf:OWNER/NAME` from Hugging Face."""
+def load_donor(source: str) -> Donor:
+    """Reads a run's folder, a `.safetensors` file, or `hf:OWNER/NAME` from Hugging Face."""
     if source.startswith(HUB_PREFIX):
-        return Donor(source, timm_weights(download(source.removeprefix(HUB_PREFIX)), channels))
+        return Donor(source, foreign=_tensors(download(source.removeprefix(HUB_PREFIX))))
     if source.endswith(".safetensors"):
-        return Donor(source, timm_weights(Path(source).expanduser(), channels))
+        return Donor(source, foreign=_tensors(Path(source).expanduser()))
     model = load_model(source)
-    return Donor(source, flatten_dict(model.variables), model.seen, model.devices)
+    weights = flatten_dict(model.variables)
+    return Donor(source, weights, labels=model.labels, seen=model.seen, devices=model.devices)
 
 
 def download(repository: str) -> Path:
@@ -48,47 +49,75 @@ def download(repository: str) -> Path:
 
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))
-    except Exception as error:  # the hub's errors share no base class across its versions
+    except Exception as error:  # The hub's errors share no base class across its versions.
         raise UserError(
             f"Could not download {repository} from Hugging Face ({type(error).__name__}). Fetch "
             "its model.safetensors elsewhere, and give the file as --config.train.init_from."
         ) from error
 
 
-def timm_weights(path: Path, channels: int) -> Weights:
-    """A timm ResNeXt under our trunk's names, with its stem refitted to `channels` inputs."""
+def _tensors(path: Path) -> dict[str, np.ndarray]:
     try:
-        tensors = safetensors.numpy.load_file(path)
+        return safetensors.numpy.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is not a readable safetensors file: {error}.") from error
-    weights = {}
-    for name, tensor in tensors.items():
-        module, _, leaf = name.rpartition(".")
-        if module == "conv1" and tensor.shape[1] != channels:
-            tensor = np.repeat(tensor.sum(axis=1, keepdims=True) / channels, channels, axis=1)
-        if tensor.ndim == 4:
-            collection, leaf, tensor = "params", "kernel", tensor.transpose(2, 3, 1, 0)
-        else:
-            collection, leaf = _TIMM_LEAVES.get(
-                leaf, ("params", "scale" if leaf == "weight" else "")
-            )
-        layers = re.sub(r"\.(\d)", r"_\1", module).split(".")  # layer1.0.bn1 is layer1_0/bn1
-        weights[collection, "trunk", *layers, leaf] = tensor.astype(np.float32)
-    return weights
 
 
-def transplant(variables: Variables, donor: Donor) -> Variables:
-    """Takes every layer but the head from `donor`. timm has no input norm, so that may be new."""
-    weights = flatten_dict(variables)
-    for path, fresh in weights.items():
-        given = donor.weights.get(path)
-        if path[1].startswith(_HEAD_LAYERS) or (given is None and path[1] == "input_norm"):
-            continue
-        if given is None or given.shape != fresh.shape:
-            found = "missing" if given is None else f"{given.shape}, not {fresh.shape}"
+def transplant(
+    network: Network, variables: Variables, labels: Sequence[str], donor: Donor
+) -> Variables:
+    """Takes the donor's weights. The head is new, unless the donor knows some of these classes.
+
+    It then keeps its hidden layers too, and the rows of those classes, matched by name.
+    """
+    fresh, given, axes = flatten_dict(variables), donor.weights, network.class_axes()
+    if donor.foreign is not None:
+        if not (importer := network.optional("import_weights")):
             raise UserError(
-                f"{donor.source} does not fit this recipe: {'/'.join(path[1:])} is {found}. "
-                "Fine-tune with the recipe and the model settings that it was trained with."
+                f"The {network.part.name} network has no import_weights to read {donor.source} "
+                "with. Give train.init_from a run's folder."
             )
-        weights[path] = given
+        given = importer(donor.foreign, fresh)
+    head = {p for p in fresh if p in axes or is_within(p[1:], network.optional("head_layers", ()))}
+
+    def shape_for_donor(path: tuple[str, ...]) -> tuple[int, ...]:
+        shape = list(fresh[path].shape)
+        if path in axes:
+            shape[axes[path]] = len(donor.labels)
+        return tuple(shape)
+
+    misfits = [p for p in fresh if p not in given or given[p].shape != shape_for_donor(p)]
+    for path in (path for path in misfits if path not in head):
+        found = f"{given[path].shape}, not {fresh[path].shape}" if path in given else "missing"
+        raise UserError(
+            f"{donor.source} does not fit this recipe: {'/'.join(path[1:])} is {found}. "
+            "Fine-tune with the recipe and the model settings that it was trained with."
+        )
+    known = [] if misfits else [label for label in labels if label in donor.labels]
+    rows = [[names.index(label) for label in known] for names in (labels, donor.labels)]
+    weights = {path: np.array(x) for path, x in fresh.items()}
+    for path in weights if known else weights.keys() - head:
+        if path in axes:
+            new, old = (np.moveaxis(x[path], axes[path], 0) for x in (weights, given))
+            new[rows[0]] = old[rows[1]]
+        else:
+            weights[path][...] = given[path]
+    if known:
+        say(f"Keeping the head's rows for {len(known):,} classes that {donor.source} knows.")
     return unflatten_dict(weights)
+
+
+def check_parts(network: Network, settings: Train) -> None:
+    """Refuses a part to freeze or slow that the network lacks, and freezing all of it."""
+    if not (settings.freeze or settings.slow):
+        return
+    paths = list(flatten_dict(network.shapes()["params"]))
+    for pattern in (*settings.freeze, *settings.slow):
+        if not any(is_within(path, [pattern]) for path in paths):
+            parts = listing(dict.fromkeys(path[0] for path in paths))
+            raise UserError(
+                f"The network has no part {pattern!r} to freeze or slow. Its parts are {parts}; "
+                "`ascjax describe` lists those inside them."
+            )
+    if all(is_within(path, settings.freeze) for path in paths):
+        raise UserError("train.freeze names every part of the network, so nothing would learn.")

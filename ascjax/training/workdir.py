@@ -5,7 +5,6 @@ import errno
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ import filelock
 import pandas as pd
 
 from ascjax import files, outputs
-from ascjax.config import Config, from_stored, predated_settings
+from ascjax.config import Config, stored
 from ascjax.data.dataset import clip_names, identity_columns
 from ascjax.errors import UserError, listing
 
-FORMAT_VERSION = 1
 _SPLIT_RULE = 2
 
 _OUTPUTS = (
@@ -69,17 +67,28 @@ def continued(folder: Path, config: Config) -> Config:
     """
     if (version := outputs.read_marker(folder / "run.json", "format_version", int)) is None:
         outputs.require_absent(folder, _OUTPUTS)
-        return config
-    if version > FORMAT_VERSION:
+        return _for_a_new_run(config)
+    if version > stored.FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}. Upgrade ascjax to continue it.")
     if _read(folder / "run.json").keys() - {"format_version", "split_rule"}:
         outputs.require_absent(folder, ["run.json"])  # It is another tool's.
     if not is_finished(folder):
         outputs.claim_file(folder / "report.html", "report")
     if _has_results(folder) and (folder / "config.json").is_file():
-        config = config.override(predated_settings(_read(folder / "config.json")))
+        predated = stored.predated(_read(folder / "config.json"))
+        unused = config.unused(predated)
+        config = config.override({name: x for name, x in predated.items() if name not in unused})
     if differences := _config_differences(folder, config):
         _refuse_if_results(folder, f"another config: {'; '.join(differences)}")
+    return config if _has_results(folder) else _for_a_new_run(config)
+
+
+def _for_a_new_run(config: Config) -> Config:
+    if (successor := config.network().optional("retired_for")) and not config.train.init_from:
+        raise UserError(
+            f"The {config.model.architecture} network is retired: its runs resume, and its models "
+            f"load and can be fine-tuned. For a new run, set model.architecture={successor}."
+        )
     return config
 
 
@@ -114,9 +123,9 @@ def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
         path = folder / name
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     files.write_json(
-        folder / "run.json", {"format_version": FORMAT_VERSION, "split_rule": _SPLIT_RULE}
+        folder / "run.json", {"format_version": stored.FORMAT_VERSION, "split_rule": _SPLIT_RULE}
     )
-    files.write_json(folder / "config.json", asdict(config))
+    files.write_json(folder / "config.json", stored.to_stored(config))
     with files.replacing(folder / "split.csv") as file:
         table = identity_columns(clips).join(clips[["label", "split"]])
         files.write_rows(file, [table.columns, *table.to_numpy()], for_programs=True)
@@ -131,12 +140,18 @@ def _refuse_if_results(folder: Path, what: str) -> None:
 def _config_differences(folder: Path, config: Config) -> list[str]:
     if not (folder / "config.json").is_file():
         return ["its config.json is missing"]
-    old = from_stored(_read(folder / "config.json")).flat()
-    return [
-        f"{name} was {old[name]!r} and is now {value!r}"
-        for name, value in config.flat().items()
-        if value != old[name] and name not in _FREE_TO_CHANGE
+    record = _read(folder / "config.json")
+    if absent := stored.missing_plugins(record):
+        return [f"it used the {x['kind']} {x['name']!r}" for x in absent]
+    old, new = stored.from_stored(record, folder).flat(), config.flat()
+    differences = [
+        f"{name} was {old.get(name, 'not set')!r} and is now {new.get(name, 'not set')!r}"
+        for name in old | new
+        if new.get(name) != old.get(name) and name not in _FREE_TO_CHANGE
     ]
+    if not (differences or stored.has_same_code(config, record)):
+        return ["the code of its network or its views has been edited"]
+    return differences
 
 
 def _data_difference(old_rows: list[list[Any]], new_rows: list[list[Any]]) -> str:

@@ -1,59 +1,42 @@
 """Throughput on this machine, on random audio, with no data set."""
 
-import functools
 import importlib.metadata
+import math
 import platform
-import statistics
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import soundfile
 
+from ascjax import progress
 from ascjax.augment.pipeline import augmented_views
 from ascjax.config import Config
-from ascjax.frontends.views import views_of
-from ascjax.inference.forward import bound_forward
-from ascjax.ops import backend, runtime, staging
-from ascjax.ops.parallel import WHOLE, data_parallel, replicate
+from ascjax.inference.classifier import Classifier
+from ascjax.inference.engine import Engine
+from ascjax.inference.saved import load_model
+from ascjax.machine import backend, runtime
+from ascjax.machine.parallel import WHOLE, data_parallel, replicate
 from ascjax.progress import say
-from ascjax.training.step import Batch, Constants, programs, starting_state
+from ascjax.training.examples import impulse_responses
+from ascjax.training.run import train
+from ascjax.training.step import Batch, Constants, learner_of, programs, starting_state, step_bytes
 from ascjax.workflows.describe import training_flops
+from ascjax.workflows.timing import timed
 
 CLASSES = 10
-REPORT_SEGMENTS = 86_460  # the fusion report's training set
+REPORT_SEGMENTS = 86_460  # This is the size of the fusion report's training set.
+_TRAINING_SECONDS, _LEAST_STEPS, _MOST_FILES = 5.0, 4, 500
 
 
-def timed(function: Callable[[], Any], seconds: float = 1.5) -> tuple[float, float]:
-    """The median time of a call, and how much longer the first took."""
-    first, median = _mean_seconds(function, 1), median_seconds(function, seconds)
-    return median, max(0.0, first - median)
-
-
-def median_seconds(function: Callable[[], Any], seconds: float = 1.5) -> float:
-    """The median time of a call that has run before, from 3 to 9 timings of `seconds` in all."""
-    if (once := _mean_seconds(function, 1)) > 4:
-        return statistics.median([once, _mean_seconds(function, 1), _mean_seconds(function, 1)])
-    calls = max(1, round(seconds / 9 / once))
-    count = 9 if once < 2 else 5  # enough to outvote the early calls that still fault pages in
-    return statistics.median(_mean_seconds(function, calls) for _ in range(count))
-
-
-def _mean_seconds(function: Callable[[], Any], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = function()
-        if not runtime.steps_in_flight():
-            jax.block_until_ready(result)
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / calls
-
-
-def random_batch(config: Config, devices: int) -> Batch:
-    rng, shape = np.random.default_rng(0), (devices, config.train.batch_size // devices)
+def random_batch(config: Config, devices: int, steps: int = 1) -> Batch:
+    rng, shape = np.random.default_rng(0), (devices, steps, config.train.batch_size // devices)
     return Batch(
-        levels=rng.integers(-32_767, 32_767, (*shape, config.audio.segment_samples), np.int16),
+        pcm=rng.integers(-32_767, 32_767, (*shape, config.audio.segment_samples), np.int16),
         gains=np.full(shape, 1e-6, np.float32),
         targets=np.eye(CLASSES, dtype=np.float32)[rng.integers(0, CLASSES, shape)],
         takes_response=np.ones(shape, bool),
@@ -61,26 +44,26 @@ def random_batch(config: Config, devices: int) -> Batch:
 
 
 class BareStep:
-    """The train step on one batch that stays on the devices. Each call takes a step."""
+    """Training on batches that stay on the devices. Each call is one dispatch, of `segments`."""
 
     def __init__(self, config: Config, devices: int) -> None:
-        compiled = programs(config, CLASSES)
-        constants = Constants(np.int32(0), np.float32(1e-4), np.int32(10**6))
-        self._step = compiled.step
-        self._state, self._constants = replicate(
-            (starting_state(config, CLASSES), constants), devices
+        self._learner, steps = learner_of(config, CLASSES), runtime.steps_per_dispatch()
+        start = starting_state(self._learner, config.seed, config.train.batch_size)
+        constants = Constants(
+            np.int32(0), np.float32(1e-4), np.int32(10**9), impulse_responses(config)
         )
-        self._batch = data_parallel(lambda batch: batch, (0,), 0)(random_batch(config, devices))
+        self._state, self._constants = replicate((start, constants), devices)
+        self._batches = data_parallel(lambda x: x, (0,), 0)(random_batch(config, devices, steps))
+        self._steps, self.segments = programs(self._learner).steps, steps * config.train.batch_size
 
     def __call__(self) -> Any:
-        self._state, loss = self._step(self._state, self._batch, self._constants)
-        return loss
+        self._state, losses = self._steps(
+            self._state, self._batches, self._constants, np.int32(10**9)
+        )
+        return losses
 
     def memory(self) -> int:
-        """The compiler's count of the bytes that a step needs on each device."""
-        lowered = self._step.lower(self._state, self._batch, self._constants)
-        sizes = lowered.compile().memory_analysis()
-        return int(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes)
+        return step_bytes(self._learner, self._state, self._batches, self._constants)
 
 
 def benchmark(
@@ -90,7 +73,7 @@ def benchmark(
     segments: int = REPORT_SEGMENTS,
     trace: str | None = None,
 ) -> dict[str, Any]:
-    """Times training for each batch size, precision and device count, then stages and prediction.
+    """Times training for each batch size, precision and device count, then stages and whole jobs.
 
     The projected time is for the recipe's epochs over `segments` training segments.
     """
@@ -103,6 +86,7 @@ def benchmark(
                 say(f"Timing batch {size} at {precision} precision on {devices} of {most} devices.")
                 step = BareStep(variant, devices)
                 seconds, compile_seconds = timed(step)
+                seconds *= size / step.segments
                 if trace and not rows:
                     with jax.profiler.trace(trace):
                         jax.block_until_ready([step(), step()])
@@ -130,6 +114,7 @@ def benchmark(
         "train": rows,
         "stage_seconds_per_segment": _stages(config, alone),
         "predict": _prediction(config),
+        "segments_per_second_on_files": _on_files(config, rows[0]),
     }
 
 
@@ -142,8 +127,11 @@ def _stages(config: Config, step: dict[str, Any]) -> dict[str, float]:
     size, key = step["batch_size"], jax.random.key(0)
     whole, cropped = _audio(size, config.audio.segment_samples), _audio(size, config.crop_samples)
     targets = jax.nn.one_hot(np.arange(size) % CLASSES, CLASSES)
-    plain = jax.jit(lambda audio: views_of(audio, config))
-    augmented = jax.jit(lambda key, audio: augmented_views(key, audio, targets, config, WHOLE))
+    network, responses = config.network(), impulse_responses(config)
+    parts = network.views, config.augmentations()
+    context: Any = {"sample_rate": network.sample_rate, "labels": targets, "responses": responses}
+    plain = jax.jit(network.views_of)
+    augmented = jax.jit(lambda k, x: augmented_views(k, x, targets, *parts, shard=WHOLE, **context))
     front_end = timed(lambda: plain(cropped), 0.5)[0] / size
     both = max(front_end, timed(lambda: augmented(key, whole), 0.5)[0] / size)
     rest = max(0.0, 1 / step["segments_per_second"] - both)
@@ -151,8 +139,52 @@ def _stages(config: Config, step: dict[str, Any]) -> dict[str, float]:
 
 
 def _prediction(config: Config) -> list[dict[str, float]]:
-    length = config.audio.segment_samples
-    model = bound_forward(programs(config, CLASSES).start(0).variables, config)
-    audio = _audio(runtime.inference_batch(length), length)
-    seconds, _ = timed(functools.partial(staging.call, model, audio), 0.5)
+    """One full batch at a time, on one device or core, from the host's memory and back."""
+    learner = learner_of(config, CLASSES)
+    engine = Engine(learner.network, programs(learner).start(0).variables)
+    audio = np.asarray(_audio(engine.sizes[0], config.audio.segment_samples))
+    seconds, _ = timed(engine.job([(audio,)], len(audio)), 0.5)
     return [{"batch_size": len(audio), "segments_per_second": len(audio) / seconds}]
+
+
+def _on_files(config: Config, step: dict[str, Any]) -> dict[str, float]:
+    """A short run of `train`, and `predict` with its model, on files of noise.
+
+    The train step has been compiled by now. So start to end, `train` has decoding, the loop,
+    checkpoints, scoring and the report. `predict` is timed on its second pass, for the same reason.
+    """
+    rate, length = config.audio.sample_rate, config.audio.segment_samples
+    wanted = _TRAINING_SECONDS * step["segments_per_second"]
+    steps = max(_LEAST_STEPS * runtime.steps_per_dispatch(), math.ceil(wanted / step["batch_size"]))
+    count = int(np.clip(wanted, 5 * CLASSES, _MOST_FILES))
+    short = {"epochs": 1, "min_steps": steps, "batch_size": step["batch_size"]}
+    short |= {"precision": "float32" if step["precision"] == "float32" else "mixed"}
+    short |= {"learning_rate": 1e-4, "init_from": None, "teacher": None}
+    config = config.override({f"train.{name}": value for name, value in short.items()})
+    say(f"Timing train and predict on {count} files.")
+    with tempfile.TemporaryDirectory() as scratch, progress.silenced():
+        folder, noise = Path(scratch), np.asarray(_audio(count, length))
+        paths = [folder / f"clips/{index % CLASSES}/{index}.wav" for index in range(count)]
+        for path, audio in zip([*paths, folder / "long.wav"], [*noise, noise.ravel()], strict=True):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            soundfile.write(path, audio, rate)
+        lines: list[dict[str, Any]] = []
+        start = time.perf_counter()
+        train(
+            config,
+            folder / "clips",
+            folder / "run",
+            cache_dir=folder,
+            on_epoch=lines.append,
+        )
+        seconds, model = time.perf_counter() - start, Classifier([load_model(folder / "run")])
+        results = {
+            "train_loop": lines[-1]["segments_per_second"],
+            "train_start_to_end": lines[-1]["step"] * step["batch_size"] / seconds,
+        }
+        for name, some in (("predict_one_file", [folder / "long.wav"]), ("predict_files", paths)):
+            model.predict_many(some)
+            start = time.perf_counter()
+            model.predict_many(some)
+            results[name] = count / (time.perf_counter() - start)
+    return results

@@ -7,15 +7,15 @@ import numpy as np
 
 from ascjax import files, outputs
 from ascjax.config import Config
-from ascjax.data.layouts import load_dataset
+from ascjax.data.layouts import Data, load_dataset
 from ascjax.data.splits import find_column, given_split
 from ascjax.errors import UserError, listing
 from ascjax.evaluation import tables
 from ascjax.evaluation.metrics import metrics_of
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import concatenate, load_scores, save_scores
+from ascjax.machine import hosts
 from ascjax.recipes import recipe
-from ascjax.training import hosts
 from ascjax.training.prepare import labels_of
 from ascjax.training.run import default_workdir, train
 from ascjax.workflows.series import folder_names, numbered
@@ -25,7 +25,7 @@ MAX_FOLDS = 200
 
 def crossval(
     config: Config | files.PathLike,
-    data: files.PathLike,
+    data: Data,
     by: str,
     workdir: files.PathLike | None = None,
     *,

@@ -1,45 +1,65 @@
-"""A recipe's layers, parameters and multiply-accumulates, from shapes alone."""
+"""A recipe's layers, parameters and multiply-accumulates, from its traced program."""
 
-import math
+import collections
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
 
 from ascjax.config import Config
-from ascjax.models.branches import PooledBlock
-from ascjax.models.layers import BatchNorm, Conv, Dense
-from ascjax.models.network import parameter_count, variable_shapes
+from ascjax.machine import backend
+from ascjax.models.network import Network, Variables, parameter_count
+from ascjax.tracing.macs import products
+from ascjax.training.step import learner_of
 
-# DCASE's low-complexity task: the parameters' size, and the MACs for one second of audio.
+# These are the limits of DCASE's low-complexity task, the second for one second of audio.
 LIMIT_BYTES, LIMIT_MACS = 128_000, 30_000_000
 
 
-def describe(config: Config, classes: int = 10) -> dict[str, Any]:
-    """MACs are for one segment, and count convolutions and dense layers but not the front end."""
-    layers: list[dict[str, Any]] = []
+def _views(network: Network) -> Any:
+    return jax.eval_shape(network.views_of, jax.ShapeDtypeStruct((1, network.samples), np.float32))
+
+
+def _layers(network: Network, variables: Variables) -> list[dict[str, Any]]:
+    """A row for each module that has parameters or products of its own, in the order of calls."""
+    outputs: dict[tuple[str, ...], list[int]] = {}
 
     def record(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        result, module = call(*args, **kwargs), context.module
-        is_block = isinstance(module, PooledBlock) and context.method_name == "with_energies"
-        is_layer = (
-            isinstance(module, Conv | Dense | BatchNorm) and context.method_name == "__call__"
-        )
-        if is_block or is_layer:
-            output = result[0] if is_block else result
-            layers.append(
-                {
-                    "name": "/".join(module.path),
-                    "output": list(output.shape[1:]),
-                    "parameters": parameter_count(module.variables),
-                    "macs": _macs(module, args[0].shape, output.shape),
-                }
-            )
+        outputs.setdefault(path := context.module.path, [])
+        with jax.named_scope(f"layer#{list(outputs).index(path)}"):
+            result = call(*args, **kwargs)
+        for array in jax.tree.leaves(result)[:1]:
+            outputs[path] = list(np.shape(array)[1:])
         return result
 
-    with nn.intercept_methods(record):
-        variables = variable_shapes(config, classes)
+    with backend.target(backend.PLAIN), nn.intercept_methods(record):
+        traced = jax.make_jaxpr(network.apply)(variables, _views(network))
+    paths, macs, sizes = list(outputs), collections.Counter[Any](), collections.Counter[Any]()
+    for scope, count in products(traced.jaxpr):
+        macs[paths[int(re.findall(r"layer#(\d+)", scope)[-1])]] += count
+    for path, leaf in flatten_dict(variables["params"]).items():
+        sizes[path[:-1]] += leaf.size
+    return [
+        {
+            "name": "/".join(path) or network.part.name,
+            "output": outputs.get(path, []),
+            "parameters": sizes[path],
+            "macs": macs[path],
+        }
+        for path in dict.fromkeys([*paths, *sizes])
+        if sizes[path] or macs[path]
+    ]
+
+
+def describe(config: Config, classes: int = 10) -> dict[str, Any]:
+    """MACs are for one segment, and count convolutions and products but not the front end."""
+    network = config.network(classes)
+    layers = _layers(network, variables := network.shapes())
     macs = sum(layer["macs"] for layer in layers)
     halved = config.train.save_dtype == "float16"
     size = sum(
@@ -59,21 +79,16 @@ def describe(config: Config, classes: int = 10) -> dict[str, Any]:
     }
 
 
-def _macs(module: nn.Module, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> int:
-    if isinstance(module, Dense):
-        return inputs[-1] * math.prod(outputs)
-    if isinstance(module, Conv):
-        return math.prod(module.size) * inputs[-1] // module.groups * math.prod(outputs)
-    if isinstance(module, PooledBlock):
-        parts = 2 if module.filters == "gabor" else 1
-        return parts * math.prod(module.size) * math.prod(inputs) * module.features
-    return 0
-
-
 def training_flops(config: Config, classes: int = 10) -> int:
-    """The plain formulas' FLOPs to train on one example. A first layer needs no input gradient."""
-    cropped = config.override(
-        {"audio.segment_seconds": config.crop_samples / config.audio.sample_rate}
-    )
-    layers = describe(cropped, classes)["layers"]
-    return sum(x["macs"] * (4 if x["name"].endswith("block0") else 6) for x in layers)
+    """The plain formulas' FLOPs to train on one example: the forward and the backward pass."""
+    learner = learner_of(config, classes)
+    network = replace(learner.network, samples=config.crop_samples)
+
+    def total(params: Any, variables: Variables, views: Any) -> jax.Array:
+        trainable = {**variables, "params": learner.optimizer.trainable(params)}
+        return network.apply(trainable, views)[0][0].sum()
+
+    with backend.target(backend.PLAIN):
+        variables = learner.network.shapes()
+        traced = jax.make_jaxpr(jax.grad(total))(variables["params"], variables, _views(network))
+    return 2 * sum(macs for _, macs in products(traced.jaxpr))

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from ascjax import files, outputs
-from ascjax.config import Branch
 from ascjax.data import splits
-from ascjax.data.clips import each_clip
 from ascjax.data.dataset import Dataset, audio_clips, label_indices
-from ascjax.data.layouts import load_dataset
-from ascjax.data.recording import BadAudioError, fingerprint_of
+from ascjax.data.layouts import Data, load_dataset
+from ascjax.data.recording import BadAudioError
 from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError
 from ascjax.evaluation.metrics import metrics_of
@@ -39,12 +37,19 @@ def score(
     if (clips["split"] == "test").any():
         clips = clips[clips["split"] == "test"]
     label_indices(clips, classifier.labels, classifier.multi_label)  # refuses unknown labels
-    sources = audio_clips(clips)
-    prints = list(each_clip("Reading", fingerprint_of, sources))
-    bad = {p: x for p, x in zip(sources, prints, strict=True) if isinstance(x, BadAudioError)}
+    sources, known = audio_clips(clips), set(classifier.seen.tolist())
+    bad, prints, by_clip, by_segment = {}, [], [], []
+    answers = classifier.answers(sources, 0, "Scoring", known)
+    for source, (fingerprint, result) in zip(sources, answers, strict=True):
+        if isinstance(result, BadAudioError):
+            bad[source] = result
+            continue
+        prints.append(fingerprint)
+        if result is not None:
+            by_clip.append(result.probabilities)
+            by_segment.append(result.timeline.probabilities[result.timeline.votes])
     refuse_or_skip(bad, skip_bad_files)
-    clips = clips[[source not in bad for source in sources]]
-    clips = clips.assign(fingerprint=[x for x in prints if isinstance(x, int)])
+    clips = clips[[source not in bad for source in sources]].assign(fingerprint=prints)
     if clips.empty:
         raise UserError(f"None of the clips to score in {dataset.source} can be read.")
     seen = clips["fingerprint"].isin(classifier.seen)
@@ -56,15 +61,8 @@ def score(
         )
     if seen.any():
         say(f"Left out {seen.sum():,} clips that a model trained on; scoring {(~seen).sum():,}.")
-    known = np.concatenate([classifier.seen, splits.place_marks(clips[seen])])
-    clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), known)
-    sources, by_clip, by_segment = audio_clips(clips), [], []
-    results = classifier.predict_clips(sources, title="Scoring")
-    for source, result in zip(sources, results, strict=True):
-        if isinstance(result, BadAudioError):
-            raise UserError(f"{source} {result}.")
-        by_clip.append(result.probabilities)
-        by_segment.append(result.timeline.probabilities[result.timeline.votes])
+    familiar = np.concatenate([classifier.seen, splits.location_fingerprints(clips[seen])])
+    clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), familiar)
     scores = Scores(
         clips=clips,
         labels=classifier.labels,
@@ -79,11 +77,11 @@ def score(
 
 def evaluate(
     model: files.PathLike | Sequence[files.PathLike] | Classifier,
-    data: files.PathLike,
+    data: Data,
     output: files.PathLike | None = None,
     *,
     holdout: str | None = None,
-    without: Branch | None = None,
+    without: str | None = None,
     skip_bad_files: bool = False,
 ) -> dict[str, Any]:
     """Returns the metrics. With `output`, also writes them there, with predictions and a report."""
@@ -106,7 +104,7 @@ def evaluate(
 def compare(
     first: Classifier,
     second: Classifier,
-    data: files.PathLike,
+    data: Data,
     holdout: str | None = None,
     skip_bad_files: bool = False,
 ) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ascjax import files, outputs, recipes
+from ascjax.config import Config
 from ascjax.data.dataset import clip_names
-from ascjax.data.layouts import load_dataset
+from ascjax.data.layouts import Data, load_dataset
 from ascjax.errors import UserError
 from ascjax.evaluation import plots
 from ascjax.evaluation.metrics import overall
@@ -18,17 +19,32 @@ from ascjax.evaluation.report import write_page
 from ascjax.evaluation.scores import Scores, load_scores
 from ascjax.evaluation.study_tables import study_row, study_tables
 from ascjax.inference.classifier import load
+from ascjax.machine import hosts
 from ascjax.recipes import Study, Variant
-from ascjax.training import hosts
 from ascjax.training.run import default_workdir, train
 from ascjax.training.workdir import kept_split
 from ascjax.workflows.evaluate import score
 from ascjax.workflows.series import folder_names, numbered
 
 
+def _configs(variants: Sequence[Variant], changes: Mapping[str, Any]) -> list[Config]:
+    """A change that all share goes to the variants that it affects, and must affect one."""
+    bases = [recipes.recipe(variant.recipe) for variant in variants]
+    unused = [
+        base.unused({**changes, **v.changes}) for base, v in zip(bases, variants, strict=True)
+    ]
+    for name in changes:
+        if all(name in idle for idle in unused):
+            raise UserError(f"config.{name} would affect no variant, because {unused[0][name]}.")
+    return [
+        base.override({**{k: x for k, x in changes.items() if k not in idle}, **variant.changes})
+        for base, variant, idle in zip(bases, variants, unused, strict=True)
+    ]
+
+
 def run_study(
     study: Study | files.PathLike,
-    data: files.PathLike,
+    data: Data,
     workdir: files.PathLike | None = None,
     *,
     changes: Mapping[str, Any] | None = None,
@@ -44,7 +60,7 @@ def run_study(
         raise UserError("A study needs variants and seeds. Choose seeds with --seeds=0,1,2.")
     folder = Path(workdir or default_workdir(study.name, dataset.name, holdout)).expanduser()
     outputs.claim_folder(folder, f"the study {study.name}")
-    configs = [recipes.recipe(v.recipe).override({**changes, **v.changes}) for v in study.variants]
+    configs = _configs(study.variants, changes)
     homes = folder_names(folder, [variant.name for variant in study.variants])
     # Variants with one config, such as a model and its branches, share their runs.
     homes = [homes[configs.index(config)] for config in configs]

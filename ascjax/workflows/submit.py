@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from ascjax import files, outputs
-from ascjax.augment.pipeline import names_in_use
 from ascjax.config import Config
 from ascjax.data.dataset import audio_clips
 from ascjax.data.layouts import load_dataset
@@ -16,10 +15,11 @@ from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError
 from ascjax.evaluation.metrics import metrics_of
 from ascjax.evaluation.tables import caveats
-from ascjax.frontends.views import input_names
+from ascjax.frontends.views import titles
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.output import write_dcase
 from ascjax.inference.prediction import Prediction
+from ascjax.inference.saved import SavedModel
 from ascjax.models.network import parameter_count
 from ascjax.progress import say
 from ascjax.workflows.evaluate import AllSeenError, score
@@ -61,7 +61,7 @@ def submit(
     answers = dict(zip(clips, classifier.predict_clips(clips), strict=True))
     refuse_or_skip({p: x for p, x in answers.items() if isinstance(x, Exception)}, skip=None)
     with files.replacing(output) as file:
-        good = ((clip.path, x) for clip, x in answers.items() if isinstance(x, Prediction))
+        good = ((str(clip.path), x) for clip, x in answers.items() if isinstance(x, Prediction))
         write_dcase(file, classifier.labels, good)
     content = {
         "submission": {"label": label, "name": label, "abbreviation": label[:10], "authors": []},
@@ -103,6 +103,11 @@ def _joined(values: Iterable[str]) -> str | None:
     return ", ".join(dict.fromkeys(values)) or None
 
 
+def _augmentations(model: SavedModel) -> list[str]:
+    parts = [part.component for part in model.config.augmentations()]
+    return [*(x.title for x in parts if x.is_shipped), *model.users_augmentations]
+
+
 def _borrowed(config: Config) -> dict[str, str]:
     """What a model took from outside its own training clips, and the use that it made of each."""
     uses = {
@@ -120,10 +125,12 @@ def _system(classifier: Classifier, task: str) -> dict[str, Any]:
     count = sum(parameter_count(member.variables) for member in classifier.members)
     description = {
         "input_sampling_rate": _joined(f"{c.audio.sample_rate / 1000:g}kHz" for c in configs),
-        "acoustic_features": _joined(name for c in configs for name in input_names(c)),
+        "acoustic_features": _joined(x for c in configs for x in titles(c.network().views)),
         "embeddings": None,
-        "data_augmentation": _joined(name for c in configs for name in names_in_use(c)),
-        "machine_learning_method": _joined(f"CNN ({c.model.architecture})" for c in configs),
+        "data_augmentation": _joined(x for m in classifier.members for x in _augmentations(m)),
+        "machine_learning_method": _joined(
+            f"neural network ({c.model.architecture})" for c in configs
+        ),
         "ensemble_method_subsystem_count": len(configs),
         "decision_making": "average",
         "external_data_usage": _joined(borrowed.values()),

@@ -4,14 +4,20 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from ascjax.augment import mixing, spectrogram, waveform
+from ascjax import augment
+from ascjax.augment import draws, vocoder
 from ascjax.augment.pipeline import augmented_views
-from ascjax.ops.parallel import WHOLE
+from ascjax.machine.parallel import WHOLE
 from tests.support import RATE, assert_close, peak_hz, tiny, tone
 
 KEY = jax.random.key(0)
-stretch = jax.jit(waveform.time_stretch)
-transpose = jax.jit(waveform.pitch_shift, static_argnums=2)
+stretch = jax.jit(vocoder.stretched)
+transpose = jax.jit(vocoder.transposed, static_argnums=2)
+
+
+def augmented(config, audio, targets=None, **context):
+    parts = config.network().views, config.augmentations()
+    return augmented_views(KEY, audio, targets, *parts, sample_rate=RATE, shard=WHOLE, **context)
 
 
 def click_times(audio):
@@ -47,24 +53,28 @@ def test_pitch_shift_does_not_alias():
 def test_reverberation_is_a_convolution_cut_to_length():
     audio, response = tone(440), np.random.default_rng(0).normal(size=50).astype("f")
     expected = np.convolve(audio, response)[: len(audio)]
-    assert_close(waveform.reverberate(KEY, audio, jnp.array([response])), expected, 1e-5)
+    ours = augment.impulse_response(KEY, audio[None], responses=response[None], impulse_response=1)
+    assert_close(ours[0], expected, 1e-5)
 
 
 def test_shifts_masks_crops_and_noise_stay_in_their_ranges():
     keys, ramp = jax.random.split(KEY, 300), jnp.arange(1.0, 101)
-    shifts = (jax.vmap(lambda k: waveform.shift(k, ramp, 10))(keys).argmin(1) + 50) % 100 - 50
+    shifts = (
+        jax.vmap(lambda k: augment.shift(k, ramp, sample_rate=20))(keys).argmin(1) + 50
+    ) % 100 - 50
     assert (shifts.min(), shifts.max()) == (-10, 10)
-    silenced = (jax.vmap(lambda k: waveform.mask(k, ramp, 0.5))(keys) == 0).sum(1)
+    silenced = (jax.vmap(lambda k: augment.time_mask(k, ramp))(keys) == 0).sum(1)
     assert (silenced.min(), silenced.max()) == (0, 50)
-    crops = jax.vmap(lambda k: waveform.crop(k, ramp, 95))(keys)
+    crops = jax.vmap(lambda k: augment.crop(k, ramp, sample_rate=100, crop_seconds=0.95))(keys)
     assert (crops.min(), crops.max()) == (1, 100) and (np.diff(crops) == 1).all()
-    levels = jax.vmap(lambda k: waveform.add_noise(k, jnp.zeros(5000), (0.001, 0.015)))(keys).std(1)
+    levels = jax.vmap(lambda k: augment.noise(k, jnp.zeros(5000)))(keys).std(1)
     assert 0.0009 < levels.min() < 0.002 and 0.014 < levels.max() < 0.016
 
 
 def test_spec_augment_hides_whole_bands_and_frames():
     x = jax.random.normal(KEY, (40, 60, 2))
-    hidden = np.asarray(spectrogram.mask(KEY, x, 2, 0.2, 0.2) != x)[..., 0]
+    masked = augment.spec_augment(KEY, x, spec_masks=2, spec_mask_bins=0.2, spec_mask_frames=0.2)
+    hidden = np.asarray(masked != x)[..., 0]
     bands, frames = hidden.all(axis=1), hidden.all(axis=0)
     assert 0 < bands.sum() <= 16 and 0 < frames.sum() <= 24
     np.testing.assert_array_equal(hidden, bands[:, None] | frames)
@@ -72,41 +82,47 @@ def test_spec_augment_hides_whole_bands_and_frames():
 
 def test_mixup_mixes_both_views_and_the_targets_alike():
     audio = np.random.default_rng(0).normal(size=(6, 1920)).astype("f")
-    still = {"augment__shift_seconds": 0, "augment__shift_frames": 0, "augment__mixup_alpha": 5}
-    plain, _ = augmented_views(KEY, audio, None, tiny(augment__mixup=0, **still), WHOLE)
-    mixed, weights = augmented_views(KEY, audio, jnp.eye(6), tiny(augment__mixup=1, **still), WHOLE)
+    still = {"augment__shift_seconds": 0, "augment__shift_frames": 0}
+    plain, _ = augmented(tiny(augment__mixup=0, **still), audio)
+    mixed, weights = augmented(
+        tiny(augment__mixup=1, augment__mixup_alpha=5, **still), audio, jnp.eye(6)
+    )
     assert not np.allclose(weights, np.eye(6))
-    for ours, source in zip(mixed[:2], plain[:2], strict=True):
+    for ours, source in zip(*map(jax.tree.leaves, (mixed, plain)), strict=True):
         assert_close(ours, np.tensordot(weights, source, 1), 1e-5)
 
 
 def test_mixstyle_changes_only_each_bins_mean_and_deviation():
     x = np.random.default_rng(0).normal(size=(8, 5, 50, 1)).astype("f")
     x += np.arange(8)[:, None, None, None]
-    y = np.asarray(mixing.mixstyle(KEY, x, 1.0, 0.3, WHOLE))
+    y = np.asarray(augment.mixstyle(KEY, x, mixstyle=1))
 
     def shape_of(z):
         return (z - z.mean(2, keepdims=True)) / z.std(2, keepdims=True)
 
     assert_close(shape_of(y), shape_of(x), 1e-4)
     assert np.abs(y.mean(2) - x.mean(2)).max() > 1
-    np.testing.assert_array_equal(mixing.mixstyle(KEY, x, 0.0, 0.3, WHOLE), x)
+    np.testing.assert_array_equal(augment.mixstyle(KEY, x, mixstyle=0), x)
 
 
 def test_impulse_responses_reach_only_the_chosen_device():
     config = tiny(
-        "waveform", augment__impulse_response=1, augment__mixup=0, augment__shift_seconds=0
+        "waveform",
+        augment__impulse_response=1,
+        augment__mixup=0,
+        augment__shift_seconds=0,
+        augment__impulse_response_dir="x",
     )
     audio, chosen = np.ones((2, 1920), "f"), jnp.array([True, False])
-    views, _ = augmented_views(KEY, audio, None, config, WHOLE, jnp.array([[-1.0]]), chosen)
+    views, _ = augmented(config, audio, responses=jnp.array([[-1.0]]), takes_response=chosen)
     assert_close(views.waveform[:, 9], [-1, 1], 1e-5)
 
 
 @pytest.mark.parametrize("alpha", [0.2, 1.0, 5.0])
 def test_mixing_weights_follow_the_beta_distribution(alpha):
     keys = jax.random.split(jax.random.key(0), 4000)
-    draws = jax.vmap(lambda key: mixing.symmetric_beta(key, alpha))(keys)
-    assert scipy.stats.kstest(draws, "beta", (alpha, alpha)).statistic < 0.03
+    weights = jax.vmap(lambda key: draws.symmetric_beta(key, alpha))(keys)
+    assert scipy.stats.kstest(weights, "beta", (alpha, alpha)).statistic < 0.03
 
 
 def test_recolouring_adds_only_what_varies_within_a_class():
@@ -115,7 +131,7 @@ def test_recolouring_adds_only_what_varies_within_a_class():
     x -= x.mean(2, keepdims=True)
     x[:, 0] += 50 * labels[:, None, None]  # tells the classes apart
     x[:, 1] += np.where(np.arange(60) < 30, 2, -2)[:, None, None] * (labels == 0)[:, None, None]
-    added = mixing.recolour(jax.random.key(0), x, np.eye(3)[labels], 1.0, WHOLE) - x
+    added = augment.recolour(KEY, x, labels=np.eye(3)[labels], recolour=1) - x
     assert np.abs(added[:, [0, 2, 3]]).max() < 1e-3
     assert np.ptp(added[:, 1], axis=1).max() < 1e-3  # the same in every frame
     assert (np.abs(added[:, 1, 0, 0]) > 1e-3).sum() == 20

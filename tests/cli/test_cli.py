@@ -14,7 +14,7 @@ import pytest
 import ascjax
 from ascjax import outputs, recipes
 from ascjax.cli.flags import parse
-from tests.support import SMALL, cli, flags, tone, write, write_classes, write_dcase
+from tests.support import cli, flags, small, tone, write, write_classes, write_dcase
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -64,7 +64,7 @@ def test_odd_file_names_and_a_failed_prediction_spoil_no_output(trained, tmp_pat
 
 def test_the_demo_says_that_it_is_one(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert cli("--config=spectrogram", *flags(SMALL | {"train.epochs": 2})) == 0
+    assert cli("--config=spectrogram", *flags(small("spectrogram") | {"train.epochs": 2})) == 0
     output = capsys.readouterr()
     assert "synthetic" in output.out and "--data=FOLDER" in output.err
     metrics = json.loads((tmp_path / "runs/demo-spectrogram/metrics.json").read_text())
@@ -134,7 +134,7 @@ def test_a_command_replaces_its_own_output_and_nothing_else(trained, tones, tmp_
     writers = [
         predict,
         ("check", f"--data={tones}"),
-        ("describe", "--config=spectrogram", *flags(SMALL)),
+        ("describe", "--config=spectrogram", *flags(small("spectrogram"))),
     ]
     targets = clip, tmp_path / "list.csv", *run.glob("*.*sv"), *run.glob("**/*.json")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -189,7 +189,11 @@ def test_check_finds_each_fault(tmp_path):
 
 
 def test_benchmark(tmp_path):
-    options = f"--output={tmp_path}/b.json", f"--trace={tmp_path}/trace", *flags(SMALL)
+    options = (
+        f"--output={tmp_path}/b.json",
+        f"--trace={tmp_path}/trace",
+        *flags(small("spectrogram")),
+    )
     assert cli("benchmark", "--config=spectrogram", *options) == 0
     rows = json.loads((tmp_path / "b.json").read_text())["train"]
     assert [row["devices"] for row in rows] == [2, 1]
@@ -223,10 +227,11 @@ def test_the_docs_commands_parse_and_name_real_settings():
 
 def test_the_docs_list_every_setting():
     page = (ROOT / "docs/configuration.md").read_text("utf-8")
-    assert [name for name in recipes.Config().flat() if f"`{name}`" not in page] == []
+    settings = {key for name in recipes.shipped_names() for key in ascjax.recipe(name).flat()}
+    assert [name for name in settings if f"`{name}`" not in page] == []
 
 
-def test_the_quick_start_and_the_python_examples_run(tones, tmp_path, monkeypatch):
+def test_the_quick_start_and_the_python_examples_run(tones, tmp_path, monkeypatch, own_registry):
     """As written, but with the shipped recipes shrunk."""
     monkeypatch.chdir(tmp_path)
     for name in ("recordings", "new"):
@@ -236,7 +241,7 @@ def test_the_quick_start_and_the_python_examples_run(tones, tmp_path, monkeypatc
 
     def shrunk(source, folder, kind):
         found, name = load(source, folder, kind)
-        return (found.override(SMALL) if kind is recipes.Config else found), name
+        return (found.override(small(name, base=found)) if kind is ascjax.Config else found), name
 
     monkeypatch.setattr(recipes, "_run", shrunk)
     page = (ROOT / "docs/quick-start.md").read_text("utf-8")
@@ -245,4 +250,4 @@ def test_the_quick_start_and_the_python_examples_run(tones, tmp_path, monkeypatc
     for code in blocks("python"):
         exec(code, scope := {})
         if "get_config" in scope:
-            assert isinstance(scope["get_config"](), recipes.Config | recipes.Study)
+            assert isinstance(scope["get_config"](), ascjax.Config | recipes.Study)

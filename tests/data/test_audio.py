@@ -94,7 +94,9 @@ def test_each_kind_of_bad_file_gets_its_reason(tmp_path):
 
 
 def fingerprint(path):
-    return recording.fingerprint_of(audio.from_file(str(path)))
+    watcher = recording.Fingerprint()
+    list(watcher.watch(audio.from_file(str(path))).blocks)
+    return watcher.value
 
 
 def stating(wav, size):
@@ -206,11 +208,10 @@ def test_a_fingerprint_follows_the_samples_and_not_the_file(tmp_path):
     assert first == second != fingerprint(write(tmp_path / "c.wav", sound[1:]))
 
 
-def cut(total, block, length, hop, group=None):
+def cut(total, block, length, hop):
     ramp = np.arange(total, dtype=np.float32)
     blocks = (ramp[i : i + block] for i in range(0, total, block))
-    groups = list(segments.cut(audio.Recording(1000, 1, blocks), 1000, length, hop, group))
-    assert all(len(each.audio) == group for each in groups[:-1])
+    groups = list(segments.cut(audio.Recording(1000, 1, blocks), 1000, length, hop))
     for each in groups:
         np.testing.assert_allclose(1000 * each.spans[:, 0], each.audio[:, 0])
     return np.concatenate([group.audio for group in groups])
@@ -228,9 +229,9 @@ def test_a_short_clip_is_looped():
     assert cut(3, 2, 8, 8).tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]]
 
 
-@given(st.integers(20, 300), st.integers(1, 90), st.integers(1, 20), st.integers(1, 9))
-def test_segments_cover_the_clip_however_it_is_read(total, block, hop, group):
-    result = cut(total, block, 20, hop, group)
+@given(st.integers(20, 300), st.integers(1, 90), st.integers(1, 20))
+def test_segments_cover_the_clip_however_it_is_read(total, block, hop):
+    result = cut(total, block, 20, hop)
     np.testing.assert_array_equal(result, cut(total, total, 20, hop))
     assert (np.diff(result, axis=1) == 1).all()
     assert result[0, 0] == 0 and total - 1 - result[-1, -1] <= 0.1 * hop
@@ -240,6 +241,6 @@ def test_segments_cover_the_clip_however_it_is_read(total, block, hop, group):
 @given(st.floats(-8, 2))
 def test_rounding_twice_changes_nothing(exponent):
     sound = np.float32(10**exponent) * tone(440)[None]
-    levels, gains = segments.quantize(sound)
-    assert np.abs(levels).max() == 32_767
-    np.testing.assert_array_equal(segments.quantize(levels * gains)[0], levels)
+    pcm, gains = segments.quantize(sound)
+    assert np.abs(pcm).max() == 32_767
+    np.testing.assert_array_equal(segments.quantize(pcm * gains)[0], pcm)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ascjax import UserError
-from ascjax.config import Audio
 from ascjax.data import cache, demo, segments, store
 from ascjax.data.clips import Clip
+from ascjax.settings import Audio
 from tests.support import RATE, tone, write
 
 

@@ -10,28 +10,18 @@ import pytest
 
 import ascjax
 from ascjax import UserError, outputs
+from ascjax.data import clips
 from ascjax.evaluation.scores import load_scores
+from ascjax.inference import engine
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.export import export
 from ascjax.inference.prediction import Timeline, label_of
-from ascjax.inference.saved import SavedModel, load_model, save_model
-from ascjax.models.network import variable_shapes
-from ascjax.ops import staging
-from ascjax.ops.program_cache import drop_damaged_programs
-from tests.support import RATE, tiny, tone, write, write_classes
+from ascjax.inference.saved import load_model, save_model
+from ascjax.machine import runtime
+from ascjax.machine.program_cache import drop_damaged_programs
+from tests.support import RATE, random_model, tiny, tone, write, write_classes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def random_model(config, labels=("high", "low", "mid")):
-    rng, shapes = np.random.default_rng(0), variable_shapes(config, len(labels))
-    variables = {
-        "params": jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype("f"), shapes["params"]),
-        "batch_stats": jax.tree.map(
-            lambda x: rng.uniform(1, 2, x.shape).astype("f"), shapes["batch_stats"]
-        ),
-    }
-    return SavedModel(config, labels, variables, np.zeros(0, np.int64))
 
 
 def test_prediction_sees_what_training_saw(trained):
@@ -57,15 +47,15 @@ def test_arrays_of_any_layout_and_type_match_the_file(trained, tmp_path):
 
 def test_a_timeline_follows_the_scene_with_no_new_compilation(trained):
     model = ascjax.load(trained)
-    model.predict(tone(300), RATE)
+    model.predict(tone(300, 9), RATE)
     model.predict(tone(300, 0.01), RATE)
-    compiled = staging.call._cache_size()
+    compiled = engine._call._cache_size()
     audio = np.concatenate([tone(300, 1.2), tone(2400, 1.2)])
     timeline = model.predict(audio, RATE, overlap=0.5).timeline
     np.testing.assert_allclose(timeline.spans[[0, 1, -1]], [[0, 0.24], [0.12, 0.36], [2.16, 2.4]])
     labels = [model.labels[i] for i in timeline.probabilities.argmax(axis=1)]
     assert labels[:9] == ["low"] * 9 and labels[10:] == ["high"] * 9
-    assert staging.call._cache_size() == compiled
+    assert engine._call._cache_size() == compiled
 
 
 def test_smoothing_averages_neighbours():
@@ -167,6 +157,7 @@ def test_damage_that_leaves_a_model_readable_is_found(damage, has_checksum, tmp_
     description = json.loads((folder / "model.json").read_text())
     if not has_checksum:
         del description["checksum"]
+        description["format_version"] = 1
     (folder / "model.json").write_text(json.dumps(description, indent=1), newline="\r\n")
     assert len(load_model(folder).labels) == 3
     if damage == "label":
@@ -189,7 +180,7 @@ def test_a_compiled_program_that_is_cut_short_is_dropped(trained, cache, tmp_pat
     assert [path.name for path in tmp_path.glob("*-cache")] == ["whole-cache"]
 
 
-@pytest.mark.parametrize("name", ["fusion", "resnext", "compact", "texture", "gabor"])
+@pytest.mark.parametrize("name", ["fusion", "resnext", "compact", "texture", "gabor", "gabor-late"])
 def test_models_of_format_1_give_the_answers_they_gave(name):
     expected = json.loads((FIXTURES / "format1/expected.json").read_text())[name]
     result = ascjax.load(FIXTURES / "format1" / name).predict(tone(600), RATE)
@@ -210,3 +201,59 @@ def test_a_checkpoint_of_format_1_resumes_to_its_model(folder, name, tmp_path):
     np.testing.assert_allclose(
         ascjax.load(run).predict(tone(600), RATE).probabilities, expected, atol=0.02
     )
+
+
+@pytest.mark.parametrize("name", ["resnext-late", "compact-late", "gabor-late"])
+def test_a_late_checkpoint_of_format_1_resumes_to_its_model(name, tones, tmp_path):
+    run = shutil.copytree(FIXTURES / f"format1/unfinished-{name}", tmp_path / "run")
+    ascjax.train(run / "config.json", tones, run)
+    expected = json.loads((FIXTURES / "format1/expected.json").read_text())[name]
+    ours = ascjax.load(run).predict(tone(600), RATE).probabilities
+    np.testing.assert_allclose(ours, expected, atol=0.02)
+
+
+def test_the_four_block_network_cannot_be_chosen_for_a_new_run(tones, tmp_path):
+    with pytest.raises(UserError, match="retired.*architecture=texture"):
+        ascjax.train(FIXTURES / "format1/unfinished-compact-late/config.json", tones, tmp_path)
+
+
+def test_files_share_full_batches_and_each_is_decoded_once_for_all_members(
+    trained, tones, monkeypatch
+):
+    other = random_model(tiny(audio__sample_rate=16_000, audio__segment_seconds=0.1))
+    paths, opened, batches = sorted(tones.rglob("*.wav")), [], []
+    from_file, job = clips.from_file, engine.Engine.job
+    monkeypatch.setattr(clips, "from_file", lambda path: opened.append(path) or from_file(path))
+
+    def counted(self, parts, size):
+        batches.append((self, size, sum(len(rows[0]) for rows in parts)))
+        return job(self, parts, size)
+
+    monkeypatch.setattr(engine.Engine, "job", counted)
+    monkeypatch.setattr(runtime, "inference_batches", lambda *_: (16, 16))
+    model = Classifier([load_model(trained), other])
+    results = model.predict_many([*paths, paths[-1]])
+    assert sorted(opened) == list(map(str, paths))
+    assert [real for owner, _, real in batches if owner is model._engines[0]] == [16] * 5 + [10]
+    for index in (0, 17, 30):
+        alone = model.predict(paths[min(index, 29)])
+        np.testing.assert_allclose(
+            results[index].timeline.probabilities, alone.timeline.probabilities, atol=1e-6
+        )
+        np.testing.assert_allclose(results[index].embedding, alone.embedding, atol=1e-4)
+    opened.clear()
+    ascjax.evaluate(model, tones)
+    assert sorted(opened) == list(map(str, paths))
+
+
+def test_a_failure_on_a_decoding_thread_reaches_the_caller(trained):
+    class Broken:
+        def __array__(self, *_, **__):
+            raise ZeroDivisionError
+
+    model = ascjax.load(trained)
+    with pytest.raises(ZeroDivisionError):
+        model.predict_many([tone(300), Broken(), *[tone(300)] * 99], RATE)
+    with pytest.raises(UserError, match="Clip 1 has NaN"):
+        model.predict_many([tone(300), np.full(9, np.nan), *[tone(300)] * 99], RATE)
+    assert len(model.predict_many([tone(300)] * 3, RATE)) == 3 and model.predict_many([]) == []

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,11 +8,9 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import ascjax
-from ascjax.frontends.views import Views, views_of
-from ascjax.models.fusion import FactorizedBilinear
-from ascjax.models.layers import Mode
-from ascjax.models.network import build, initial_variables, variable_shapes
-from ascjax.ops import backend
+from ascjax.frontends.views import Views
+from ascjax.layers import FactorizedBilinear
+from ascjax.machine import backend
 from ascjax.workflows.describe import describe
 from tests.support import PITCHES, assert_close, tiny, tone
 
@@ -52,32 +52,32 @@ def test_compact_is_within_the_challenges_limits():
 
 def test_mfb_matches_its_formula_and_has_finite_gradients_at_zero(float64):
     a, b = np.random.default_rng(0).normal(size=(2, 3, 4))
-    layer = FactorizedBilinear(Mode())
-    variables = layer.init(jax.random.key(0), a, b)
+    layer = FactorizedBilinear()
+    variables = layer.init(jax.random.key(0), a, b, False)
     first, second = (variables["params"][name] for name in ("first", "second"))
     product = (a @ first["kernel"] + first["bias"]) * (b @ second["kernel"] + second["bias"])
     pooled = np.asarray(product[:, 0::3] + product[:, 1::3] + product[:, 2::3])
     roots = np.sign(pooled) * np.sqrt(np.abs(pooled))
     assert_close(
-        layer.apply(variables, a, b), roots / np.linalg.norm(roots, axis=1)[:, None], 1e-12
+        layer.apply(variables, a, b, False), roots / np.linalg.norm(roots, axis=1)[:, None], 1e-12
     )
-    grads = jax.grad(lambda v: layer.apply(v, a, b).sum())(jax.tree.map(jnp.zeros_like, variables))
+    grads = jax.grad(lambda v: layer.apply(v, a, b, False).sum())(
+        jax.tree.map(jnp.zeros_like, variables)
+    )
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(grads))
 
 
 def test_the_gabor_layer_hears_the_same_at_any_recording_level():
-    config = tiny("waveform", model__first_layer="gabor", model__dropout=0)
-    variables = initial_variables(config, 3, jax.random.key(0))
+    network = tiny("waveform", model__first_layer="gabor", model__dropout=0).network(3)
+    variables = network.init(key := jax.random.key(0))
     audio = np.stack([tone(hz, 0.24) for hz in PITCHES.values()])
-    run = jax.jit(
-        lambda x: build(config, 3, Mode(True)).apply(variables, Views(x, None), mutable=True)
-    )
+    run = jax.jit(lambda x: network.apply(variables, Views(waveform=x), key))
     loud, quiet = (run(level * audio)[0][1] for level in (1, 1e-3))
     assert loud.std(axis=0).mean() > 0.3
     assert_close(quiet, np.asarray(loud), 0.01)
 
 
-WORKSHOP = ascjax.recipe("fusion_workshop").override({"model.dropout": 0})
+WORKSHOP = ascjax.recipe("fusion_workshop").override({"model.dropout": 0}).network(10)
 
 
 def reference_name(path):
@@ -104,19 +104,18 @@ def reference_variables(reference, dtype):
     return unflatten_dict(
         {
             path: our_layout(reference[f"weights/{reference_name(path)}"], like.shape).astype(dtype)
-            for path, like in flatten_dict(variable_shapes(WORKSHOP, 10)).items()
+            for path, like in flatten_dict(WORKSHOP.shapes()).items()
         }
     )
 
 
 def test_float64_matches_the_authors_model(reference, float64):
     variables, audio = reference_variables(reference, float), reference["audio"].astype(float)
-    assert_close(views_of(audio, WORKSHOP).spectrogram[..., 0], reference["log_mel"], 1e-6)
-    views = Views(audio, reference["log_mel"].astype(float)[..., None])
+    assert_close(WORKSHOP.views_of(audio).spectrogram[..., 0], reference["log_mel"], 1e-6)
+    views = Views(waveform=audio, spectrogram=reference["log_mel"].astype(float)[..., None])
 
     def loss(params):
-        network = build(WORKSHOP, 10, Mode(True, jnp.float64))
-        (logits, _), _ = network.apply({**variables, "params": params}, views, mutable=True)
+        (logits, _), _ = WORKSHOP.apply({**variables, "params": params}, views, jax.random.key(0))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, reference["labels"])
         return losses.mean(), logits
 
@@ -129,8 +128,9 @@ def test_float64_matches_the_authors_model(reference, float64):
         tolerance = 1e-5 * np.abs(expected).max() + 1e-12
         np.testing.assert_allclose(named[name], expected, rtol=0, atol=tolerance, err_msg=name)
 
-    network = build(WORKSHOP, 10, Mode(False, jnp.float64))
-    run = jax.jit(lambda v, views: network.apply(v, views, capture_intermediates=True))
+    run = jax.jit(
+        lambda v, views: WORKSHOP.module.apply(v, views, False, capture_intermediates=True)
+    )
     (logits, _), state = run(variables, views)
     np.testing.assert_allclose(logits, reference["eval_logits"], atol=1e-5)
     for ours, theirs in (("waveform", "wave_latent"), ("spectrogram", "spec_latent")):
@@ -139,13 +139,13 @@ def test_float64_matches_the_authors_model(reference, float64):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "tolerance"),
-    [("cpu", jnp.float32, 2e-3), ("cuda", jnp.float32, 2e-3), ("cuda", jnp.bfloat16, 0.1)],
+    ("target", "precision", "tolerance"),
+    [("cpu", "float32", 2e-3), ("cuda", "float32", 2e-3), ("cuda", "mixed", 0.1)],
 )
-def test_lower_precisions_match_the_authors_logits(reference, target, dtype, tolerance):
+def test_lower_precisions_match_the_authors_logits(reference, target, precision, tolerance):
     """The accelerators' formulas are run here too, on whatever hardware there is."""
-    network = build(WORKSHOP, 10, Mode(False, dtype))
-    run = jax.jit(lambda v, audio: network.apply(v, views_of(audio, WORKSHOP))[0])
-    with backend.target(target), jax.default_matmul_precision("highest"):
+    network = dataclasses.replace(WORKSHOP, precision=precision)
+    run = jax.jit(lambda v, audio: network.apply(v, WORKSHOP.views_of(audio))[0][0])
+    with backend.target(target):
         logits = run(reference_variables(reference, np.float32), reference["audio"])
     np.testing.assert_allclose(logits, reference["eval_logits"], atol=tolerance)

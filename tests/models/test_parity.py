@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import ascjax
-from ascjax.frontends.views import views_of
-from ascjax.models.layers import Mode
-from ascjax.models.network import build, variable_shapes
 from ascjax.models.resnext import Trunk
 from ascjax.training import transfer
 from ascjax.training.optimizers import one_cycle
@@ -28,22 +26,21 @@ torch_models = pytest.importorskip("tools.torch_models")
     ids=lambda config: config.name,
 )
 def test_logits_gradients_and_running_statistics(config, float64):
-    rng = np.random.default_rng(0)
-    variables = jax.tree.map(lambda x: rng.normal(size=x.shape), variable_shapes(config, 3))
+    rng, network = np.random.default_rng(0), config.network(3)
+    variables = jax.tree.map(lambda x: rng.normal(size=x.shape), network.shapes())
     audio = rng.normal(size=(4, 1920))
-    views = views_of(audio, config)
+    views = network.views_of(audio)
 
     def loss(params):
-        network = build(config, 3, Mode(True, jnp.float64))
         (logits, _), state = network.apply(
-            {**variables, "params": params}, views, mutable="batch_stats"
+            {**variables, "params": params}, views, jax.random.key(0)
         )
         return jnp.sin(logits).sum(), (logits, state)
 
     grads, (logits, state) = jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
     peer = torch_models.build(config, 3).double()
     peer.load_state_dict(torch_models.to_torch(peer, variables))
-    images = (torch.tensor(np.moveaxis(x, 3, 1).copy()) for x in views[1:] if x is not None)
+    images = (torch.tensor(np.moveaxis(x, 3, 1).copy()) for x in vars(views).values() if x.ndim > 2)
     expected = peer(torch.tensor(audio), *images)
     expected.sin().sum().backward()
     assert_close(logits, expected.detach().numpy(), 1e-8)
@@ -80,12 +77,15 @@ def test_timm_weights_give_pytorchs_logits():
     image = np.random.default_rng(0).normal(size=(1, 64, 75, 3)).astype(np.float32)
     expected = peer(torch.tensor(image).permute(0, 3, 1, 2)).detach().numpy()
 
-    trunk = Trunk(config.model.widths, config.model.depths, 32, Mode())
-    shapes = jax.eval_shape(trunk.init, jax.random.key(0), image)
-    ours = transfer.transplant(
-        {name: {"trunk": tree} for name, tree in shapes.items()}, transfer.load_donor(str(path), 3)
-    )
-    latent = jax.jit(trunk.apply)({name: tree["trunk"] for name, tree in ours.items()}, image)
-    np.testing.assert_allclose(latent @ head.T + bias, expected @ head.T + bias, atol=1e-3)
-    stem = transfer.load_donor(str(path), 2).weights["params", "trunk", "conv1", "kernel"]
+    network = config.network(3)
+    fresh = jax.tree.map(lambda x: np.zeros(x.shape, "f"), network.shapes())
+    ours = transfer.transplant(network, fresh, "abc", donor := transfer.load_donor(str(path)))
+    stem = ours["params"]["trunk"]["conv1"]["kernel"]
     assert_close(stem[:, :, 1], weights["conv1.weight"].sum(1).permute(1, 2, 0).numpy() / 2, 1e-6)
+
+    fresh["params"]["trunk"]["conv1"]["kernel"] = np.zeros((7, 7, 3, 64), "f")
+    ours = unflatten_dict(network.module.import_weights(donor.foreign, flatten_dict(fresh)))
+    trunk = Trunk(config.model.widths, config.model.depths, 32)
+    variables = {name: ours[name]["trunk"] for name in fresh}
+    latent = jax.jit(lambda variables: trunk.apply(variables, image, False))(variables)
+    np.testing.assert_allclose(latent @ head.T + bias, expected @ head.T + bias, atol=1e-3)

@@ -10,13 +10,15 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ascjax.cores import largest_divisor
 from ascjax.frontends import learnable
-from ascjax.ops import backend, staging
+from ascjax.machine import backend
 from ascjax.ops.conv import convolve, plain_convolve
 from ascjax.ops.convolver import convolver
 from ascjax.ops.framing import frame
 from ascjax.ops.moments import filtered_moments
 from ascjax.ops.pooling import halving_max_pool, pool, pool_with_moments
+from ascjax.tracing import staging
 from tests.support import assert_close
 
 few = settings(max_examples=6)
@@ -107,7 +109,7 @@ def test_mirrored_kernels_pool_to_the_same_values(width, window):
 @few
 @given(height=st.integers(2, 9), width=st.integers(3, 12))
 def test_pooling(height, width):
-    bands = backend.largest_divisor(height, 3)
+    bands = largest_divisor(height, 3)
     sign = np.array([1.0, -1.0, 1.0])
     assert_same_function(
         lambda y: (
@@ -160,7 +162,7 @@ def test_bound_weights_leave_only_the_work_on_the_input():
 
     weights, x = {"a": np.ones((2, 5), "f") / 9, "b": np.eye(5, 3, dtype="f")}, np.ones(3, "f")
     bound = staging.bind(function, weights, jax.ShapeDtypeStruct(x.shape, x.dtype))
-    jax.tree.map(np.testing.assert_allclose, staging.call(bound, x), function(weights, x))
+    jax.tree.map(np.testing.assert_allclose, jax.jit(lambda f: f(x))(bound), function(weights, x))
     assert "tanh" not in str(jax.make_jaxpr(bound)(x))
 
 

@@ -14,9 +14,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import ascjax
-from tests.support import SMALL, flags, tiny
+from tests.support import flags, small, tiny
 
-CHANGES = SMALL | {
+CHANGES = small("spectrogram") | {
     "train.epochs": 10,
     "train.validation_fraction": 0.2,
     "train.checkpoint_seconds": 0,

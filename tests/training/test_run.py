@@ -1,6 +1,9 @@
 import csv
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -12,7 +15,7 @@ import ascjax
 from ascjax import UserError
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.inference.saved import load_model
-from ascjax.ops import backend, runtime
+from ascjax.machine import backend, runtime
 from ascjax.training import workdir
 from tests.support import RATE, TESTS, tiny, tone, write, write_classes
 
@@ -74,9 +77,9 @@ def test_divergence_ends_the_run_and_leaves_the_last_checkpoint(
 
     batches = Feed.batches
 
-    def poisoned(self, order, steps):
-        for step, batch in zip(steps, batches(self, order, steps), strict=True):
-            yield batch._replace(targets=batch.targets * np.nan) if step == 20 else batch
+    def poisoned(*arguments):
+        for steps, batch in batches(*arguments):
+            yield steps, batch._replace(targets=batch.targets * np.nan) if 20 in steps else batch
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="finite at step 21"):
         patch.setattr(Feed, "batches", poisoned)
@@ -255,3 +258,36 @@ def test_accelerators_refuse_a_batch_that_does_not_divide(monkeypatch):
     monkeypatch.setattr(jax, "local_device_count", lambda: 2)
     with backend.target("cuda"), pytest.raises(UserError, match="batch_size=12"):
         runtime.devices_for(11)
+
+
+def test_arrays_and_a_data_frame_train_and_score_as_the_files_do(trained, tones, tmp_path):
+    frame = pd.read_csv(trained / "split.csv")
+    frame["filename"] = [tones / name for name in frame["filename"]]
+    audio = [soundfile.read(path, dtype="int16")[0] for path in frame["filename"]]
+    arrays = ascjax.from_arrays(audio, frame["label"], RATE, split=frame["split"])
+    renamed = frame.rename(columns={"label": "Class"}).set_index("filename")
+    expected = json.loads((trained / "metrics.json").read_text())["segment"]
+    for name, data in (("arrays", arrays), ("frame", renamed)):
+        ascjax.train(tiny(), data, tmp_path / name)
+        assert weights(tmp_path / name) == weights(trained)
+        assert ascjax.evaluate(trained, data)["segment"] == pytest.approx(expected, abs=1e-5)
+    audio[0][5] += 1
+    with pytest.raises(UserError, match="changed audio: array 0000000"):
+        ascjax.train(tiny(), arrays, tmp_path / "arrays")
+    with pytest.raises(UserError, match="30 clips, but label has 2"):
+        ascjax.from_arrays(audio, "ab", RATE)
+
+
+def test_python_calls_leave_the_process_as_it_was(trained, tones):
+    code = f"""
+import ascjax, jax
+from ascjax.machine import memory
+from jax._src import xla_bridge
+config = ascjax.recipe({str(trained / "config.json")!r})
+assert not xla_bridge.backends_are_initialized()
+ascjax.train(config, {str(tones)!r}, {str(trained)!r})
+ascjax.load({str(trained)!r})
+assert jax.device_count() == 1 and not memory.keep_freed_memory.cache_info().misses
+"""
+    environment = {k: x for k, x in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

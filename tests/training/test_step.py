@@ -3,32 +3,27 @@ import numpy as np
 import pytest
 
 import ascjax
-from ascjax.inference.forward import forward
-from ascjax.ops import backend
-from ascjax.ops.parallel import data_parallel
-from ascjax.training.checkpoints import on_host
+from ascjax.inference.engine import forward
+from ascjax.machine import backend
+from ascjax.machine.parallel import data_parallel
 from ascjax.training.range_test import peak_rate
-from ascjax.training.step import Constants, initial_state, programs, train_step
+from ascjax.training.step import initial_state, learner_of, programs, train_step
 from ascjax.workflows.benchmark import CLASSES, random_batch
-from tests.support import assert_close, tiny
+from tests.support import CONSTANTS, assert_close, stepped, tiny
 
-CONSTANTS = Constants(np.int32(3), np.float32(1.0), np.int32(10))
 ALWAYS = ("mixup", "mixstyle", "time_stretch", "pitch_shift", "noise", "time_mask", "spec_masks")
 EVERYTHING = tiny(
     augment__gain_db=3, augment__recolour=1, augment__crop_seconds=0.21, model__fusion="mfb"
 ).override({f"augment.{name}": 1 for name in ALWAYS})
 
 
-def stepped(config, batch):
-    compiled = programs(config, CLASSES)
-    return on_host(compiled.step(on_host(compiled.start(0)), batch, CONSTANTS))
-
-
 def test_one_device_and_two_give_the_same_update():
-    batch = random_batch(EVERYTHING, 2)._replace(gains=np.full((2, 4), 1e-5, np.float32))
-    merged = jax.tree.map(lambda x: x.reshape(1, 8, *x.shape[2:]), batch)
+    batch = random_batch(EVERYTHING, 2)._replace(gains=np.full((2, 1, 4), 1e-5, np.float32))
+    merged = jax.tree.map(lambda x: x.reshape(1, 1, 8, *x.shape[3:]), batch)
     one, two = stepped(EVERYTHING, merged), stepped(EVERYTHING, batch)
-    before = programs(EVERYTHING, CLASSES).start(0).variables["params"]["output"]["kernel"]
+    before = (
+        programs(learner_of(EVERYTHING, CLASSES)).start(0).variables["params"]["output"]["kernel"]
+    )
     assert np.abs(one[0].variables["params"]["output"]["kernel"] - before).max() > 1e-3
     for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(two), strict=True):
         assert_close(a, b, 2e-3)
@@ -46,8 +41,8 @@ def test_one_device_and_two_give_the_same_update():
 )
 def test_silent_clipped_and_constant_audio_stay_finite(config):
     batch = random_batch(config, 2)
-    for levels in (0 * batch.levels, np.sign(batch.levels) * 32_767, 0 * batch.levels + 32_767):
-        result = stepped(config, batch._replace(levels=levels, gains=batch.gains * 0 + 1 / 32_767))
+    for pcm in (0 * batch.pcm, np.sign(batch.pcm) * 32_767, 0 * batch.pcm + 32_767):
+        result = stepped(config, batch._replace(pcm=pcm, gains=batch.gains * 0 + 1 / 32_767))
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
 
 
@@ -55,13 +50,15 @@ def test_silent_clipped_and_constant_audio_stay_finite(config):
 @pytest.mark.parametrize("name", ["fusion", "resnext", "compact"])
 def test_full_size_steps_lower_for_accelerators(name, platform):
     config = ascjax.recipe(name).override({"train.batch_size": 4})
+    learner = learner_of(config, CLASSES)
+    batch = jax.tree.map(lambda x: x[:, 0], random_batch(config, 2))
     with backend.target(platform):
-        state = jax.eval_shape(lambda: initial_state(config, CLASSES, 0))
-        step = data_parallel(lambda *inputs: train_step(*inputs, config), (None, 0, None))
-        predict = jax.jit(lambda variables, audio: forward(variables, audio, config))
+        state = jax.eval_shape(lambda: initial_state(learner, 0))
+        step = data_parallel(lambda *inputs: train_step(learner, *inputs), (None, 0, None))
+        predict = jax.jit(lambda variables, audio: forward(learner.network, variables, audio))
         audio = np.zeros((2, config.audio.segment_samples), np.float32)
         for traced in (
-            jax.jit(step).trace(state, random_batch(config, 2), CONSTANTS),
+            jax.jit(step).trace(state, batch, CONSTANTS),
             predict.trace(state.variables, audio),
         ):
             text = traced.lower(lowering_platforms=(platform,)).as_text()
@@ -74,10 +71,10 @@ def test_label_smoothing_and_a_sweeps_settings_reach_the_update():
     # A zeroed output layer predicts chance, so its bias's gradient is chance less the mean target.
     config = tiny("compact", model__head=(), train__optimizer="sgd", augment__mixup=1)
     config.train.label_smoothing = 0.25
-    batch, compiled = random_batch(config, 2), programs(config, CLASSES)
+    batch = random_batch(config, 2)
     sweep = CONSTANTS._replace(peak_rate=np.float32(0.5), sweep=np.int32(0))
-    state, _ = on_host(compiled.step(on_host(compiled.start(0)), batch, sweep))
-    expected = 0.5 * 0.75 * (batch.targets.mean((0, 1)) - 1 / CLASSES)
+    state, _ = stepped(config, batch, sweep)
+    expected = 0.5 * 0.75 * (batch.targets.mean((0, 1, 2)) - 1 / CLASSES)
     assert_close(state.variables["params"]["output"]["bias"], expected, 1e-6)
 
 

@@ -10,20 +10,19 @@ import yaml
 
 import ascjax
 from ascjax import Study, UserError, Variant, outputs, recipes
-from ascjax.augment.pipeline import names_in_use
 from ascjax.evaluation.scores import load_scores
-from ascjax.frontends.views import input_names
+from ascjax.frontends.views import titles
 from ascjax.inference.saved import load_model
 from ascjax.training import transfer
-from ascjax.training.step import Constants, programs
+from ascjax.training.step import learner_of, programs
 from ascjax.workflows.benchmark import CLASSES, random_batch
 from tests.support import (
+    CONSTANTS,
     PITCHES,
-    SMALL,
-    SMALL_RESNEXT,
     TESTS,
     cli,
     flags,
+    small,
     tiny,
     tone,
     write,
@@ -40,13 +39,10 @@ def rows_of(path, delimiter=","):
 def test_every_recipe_traces_to_a_step_that_keeps_its_state(name):
     """Compiling is the slow part, and other tests train each architecture."""
     config = tiny(name)
-    compiled, constants = (
-        programs(config, CLASSES),
-        Constants(np.int32(0), np.float32(0.1), np.int32(9)),
-    )
+    compiled = programs(learner_of(config, CLASSES))
     start = jax.eval_shape(compiled.start, 0)
-    state, loss = jax.eval_shape(compiled.step, start, random_batch(config, 2), constants)
-    assert loss.shape == () and jax.tree.map(np.shape, state) == jax.tree.map(np.shape, start)
+    state, loss = jax.eval_shape(compiled.steps, start, random_batch(config, 2), CONSTANTS, 1)
+    assert loss.shape == (1,) and jax.tree.map(np.shape, state) == jax.tree.map(np.shape, start)
 
 
 @pytest.mark.parametrize("name", recipes.shipped_names(recipes.SHIPPED / "studies"))
@@ -60,7 +56,7 @@ def test_every_study_has_valid_variants_that_differ(name):
 
 
 def test_a_shipped_study_runs_and_its_validation_scores_lead(tones, tmp_path):
-    changes = SMALL | {"train.epochs": 1, "train.validation_fraction": 0.2}
+    changes = small("fusion") | {"train.epochs": 1, "train.validation_fraction": 0.2}
     rows = ascjax.run_study("table7", tones, tmp_path, changes=changes, seeds=[0])
     published = [variant.published[0] for variant in recipes.study("table7").variants]
     assert [float(x["published_accuracy"]) for x in rows_of(tmp_path / "study.csv")] == published
@@ -79,13 +75,13 @@ def test_a_study_gives_the_spread_over_seeds_and_skips_finished_runs(tones, tmp_
     study = Study(
         [Variant("whole", "fusion"), Variant("half", "fusion", without="waveform")], [0, 1]
     )
-    rows = ascjax.run_study(study, tones, tmp_path, changes=SMALL)
+    rows = ascjax.run_study(study, tones, tmp_path, changes=small("fusion"))
     runs = sorted(tmp_path.glob("*/*/metrics.json"))
     losses = [json.loads(run.read_text())["segment"]["log_loss"] for run in runs]
     assert len(runs) == 2 and losses[0] != losses[1]
     assert rows[0]["segment_log_loss_sd"] == pytest.approx(np.std(losses, ddof=1))
     capsys.readouterr()
-    assert ascjax.run_study(study, tones, tmp_path, changes=SMALL) == rows
+    assert ascjax.run_study(study, tones, tmp_path, changes=small("fusion")) == rows
     assert "Epoch" not in capsys.readouterr().err
 
 
@@ -140,7 +136,7 @@ def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
 
     write(tmp_path / "responses/mic.wav", np.array([0.5, 0.2, -0.1]))
     tuning = {"train.init_from": "pre", "augment.impulse_response_dir": "responses"}
-    options = "--config=resnext", f"--data={data}", *flags(SMALL_RESNEXT | tuning)
+    options = "--config=resnext", f"--data={data}", *flags(small("resnext", tuning))
     assert cli(*options, "--workdir=single") == 0
     assert cli("crossval", *options, "--by=city", "--workdir=cities") == 0
     assert [row["city"] for row in rows_of(tmp_path / "cities/crossval.csv")] == ["lyon", "milan"]
@@ -194,8 +190,9 @@ def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
 def test_an_entry_names_what_a_system_really_uses():
     compact, waveform = ascjax.recipe("compact"), ascjax.recipe("waveform")
     expected = ["random cropping", "random gain", "spectral recolouring", "Freq-MixStyle"]
-    assert (names_in_use(compact), input_names(compact)) == (expected, ["log-mel energies"])
-    assert input_names(waveform) == ["raw waveform"]
+    assert [part.component.title for part in compact.augmentations()] == expected
+    assert titles(compact.network().views) == ["log-mel energies"]
+    assert titles(waveform.network().views) == ["raw waveform"]
 
 
 def test_fine_tuning_with_a_new_class_tests_the_old_ones_too(trained, tones, tmp_path):
@@ -208,11 +205,26 @@ def test_fine_tuning_with_a_new_class_tests_the_old_ones_too(trained, tones, tmp
     assert old_tests < set(load_scores(tmp_path / "run").clips["filename"])
 
 
-def test_fine_tuning_takes_everything_but_the_head(trained):
-    donor, fresh = transfer.load_donor(str(trained), 1), programs(tiny(), 5).start(1).variables
-    params = transfer.transplant(fresh, donor)["params"]
-    path = "params", "spectrogram", "block0", "kernel"
-    np.testing.assert_array_equal(params["spectrogram"]["block0"]["kernel"], donor.weights[path])
-    np.testing.assert_array_equal(params["dense0"]["kernel"], fresh["params"]["dense0"]["kernel"])
+def test_fine_tuning_keeps_the_head_only_for_classes_that_the_donor_knows(trained):
+    def started(config, labels):
+        learner = learner_of(config, len(labels))
+        fresh = programs(learner).start(1).variables
+        return fresh["params"], transfer.transplant(learner.network, fresh, labels, donor)["params"]
+
+    donor, old = transfer.load_donor(str(trained)), load_model(trained).variables["params"]
+    fresh, params = started(tiny(), "abcd")
+    np.testing.assert_equal(params["spectrogram"], old["spectrogram"])
+    np.testing.assert_array_equal(params["dense0"]["kernel"], fresh["dense0"]["kernel"])
+    fresh, params = started(tiny(), ["added", "mid", "high", "other"])
+    np.testing.assert_equal(params["dense0"], old["dense0"])
+    for name in ("kernel", "bias"):
+        rows = params["output"][name]
+        np.testing.assert_array_equal(rows[..., [1, 2]], old["output"][name][..., [2, 0]])
+        np.testing.assert_array_equal(rows[..., ::3], fresh["output"][name][..., ::3])
     with pytest.raises(UserError, match="does not fit"):
-        transfer.transplant(programs(tiny("resnext"), 5).start(0).variables, donor)
+        started(tiny("resnext"), "abc")
+
+
+def test_a_studys_shared_change_must_affect_some_variant(tones, tmp_path):
+    with pytest.raises(UserError, match="n_fft would affect no variant"):
+        ascjax.run_study("table3", tones, tmp_path, changes={"features.n_fft": 512})

@@ -41,10 +41,5 @@ def bind(function: Callable[[Any, Any], Any], weights: Any, x: jax.ShapeDtypeStr
     return Partial(finish, part(outvars=passed)(*jax.tree.leaves(weights), unused))
 
 
-@jax.jit
-def call(bound: Partial, x: Any) -> Any:
-    return bound(x)
-
-
 def _names(atoms: list[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]

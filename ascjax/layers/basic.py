@@ -1,7 +1,7 @@
-"""Layers that every network shares, with PyTorch's defaults."""
+"""Dense layers, convolutions and batch norm, with PyTorch's defaults."""
 
 import math
-from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,32 +10,11 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ascjax.config import Config
-from ascjax.ops import backend
+from ascjax.machine import backend
+from ascjax.machine.parallel import Shard
 from ascjax.ops.conv import convolve
-from ascjax.ops.parallel import WHOLE, Shard
 
 _MOMENTUM, _EPSILON = 0.9, 1e-5
-
-
-@dataclass(frozen=True)
-class Mode:
-    """How a network runs: training or not, the type of its activations, and on which shard."""
-
-    train: bool = False
-    dtype: DTypeLike = jnp.float32
-    shard: Shard = WHOLE
-
-
-Outputs = tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]
-
-
-class Network(nn.Module):
-    """A whole classifier, which maps `Views` to logits and an embedding."""
-
-    config: Config
-    classes: int
-    mode: Mode
 
 
 def uniform(fan_in: int) -> Initializer:
@@ -47,6 +26,8 @@ def uniform(fan_in: int) -> Initializer:
 
 
 class Dense(nn.Module):
+    """A dense layer that stays at full float32 precision on every backend."""
+
     features: int
     starts_at_zero: bool = False
 
@@ -65,6 +46,7 @@ class Conv(nn.Module):
     size: tuple[int, int] = (1, 1)
     stride: tuple[int, int] = (1, 1)
     groups: int = 1
+    dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w in"]) -> Float[Array, "batch h2 w2 features"]:
@@ -72,14 +54,19 @@ class Conv(nn.Module):
         kernel = self.param(
             "kernel", start, (*self.size, x.shape[-1] // self.groups, self.features)
         )
-        return convolve(x, kernel.astype(x.dtype), self.stride)
+        dtype = self.dtype or backend.wide_dtype(x.dtype)
+        return convolve(x.astype(dtype), kernel.astype(dtype), self.stride)
 
 
 class BatchNorm(nn.Module):
-    """Batch norm over the global batch. `with_moments` serves blocks that pool first."""
+    """Batch norm over every device on `axis_name`. `with_moments` serves blocks that pool first.
+
+    A `frozen` one uses its running statistics in training too.
+    """
 
     features: int
-    mode: Mode
+    axis_name: str | None = None
+    frozen: bool = False
 
     def setup(self) -> None:
         shape = (self.features,)
@@ -88,24 +75,28 @@ class BatchNorm(nn.Module):
         self.mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         self.var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
 
-    def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
+    def __call__(
+        self, x: Float[Array, "*batch features"], train: bool
+    ) -> Float[Array, "*batch features"]:
         rows = x.astype(backend.wide_dtype(x.dtype)).reshape(-1, self.features)
-        if not self.mode.train:
+        if self.frozen or not train:
             return self._normalize(x, self.mean.value, self.var.value)
-        return self.with_moments(x, rows.mean(0), (rows * rows).mean(0), len(rows))
+        return self.with_moments(x, train, (rows.mean(0), (rows * rows).mean(0)), len(rows))
 
     def with_moments(
-        self, x: Array, mean: Array, mean_square: Array, count: int, offset: Array | float = 0.0
+        self, x: Array, train: bool, moments: Any, count: int, offset: Array | float = 0.0
     ) -> Array:
-        """Normalises `x + offset`, given the moments of the `count` values that `x` came from."""
-        if not self.mode.train:
+        """Normalises `x + offset`, given the mean and mean square of `count` values like `x`."""
+        if self.frozen or not train:
             return self._normalize(x, self.mean.value - offset, self.var.value)
-        mean, mean_square = self.mode.shard.mean((mean, mean_square))
+        shard = Shard(self.axis_name)
+        mean, mean_square = shard.mean(moments)
         var = jnp.maximum(mean_square - mean**2, 0)
-        count *= self.mode.shard.count
+        count *= shard.count
         unbiased = var * (count / max(count - 1, 1))
-        self.mean.value = _MOMENTUM * self.mean.value + (1 - _MOMENTUM) * (mean + offset)
-        self.var.value = _MOMENTUM * self.var.value + (1 - _MOMENTUM) * unbiased
+        if not self.is_initializing():
+            self.mean.value = _MOMENTUM * self.mean.value + (1 - _MOMENTUM) * (mean + offset)
+            self.var.value = _MOMENTUM * self.var.value + (1 - _MOMENTUM) * unbiased
         return self._normalize(x, mean, var)
 
     def _normalize(self, x: Array, mean: Array, var: Array) -> Array:
@@ -113,16 +104,15 @@ class BatchNorm(nn.Module):
         return (x.astype(gain.dtype) * gain + (self.bias - mean * gain)).astype(x.dtype)
 
 
-class Dropout(nn.Module):
-    """Dropout whose masks do not depend on the number of devices."""
+def dropout(x: Array, rate: float, train: bool) -> Array:
+    return nn.Dropout(rate, deterministic=not train)(x)
 
-    rate: float
-    mode: Mode
 
-    @nn.compact
-    def __call__(self, x: Float[Array, "batch features"]) -> Float[Array, "batch features"]:
-        if not (self.mode.train and self.rate):
-            return x
-        keys = self.mode.shard.keys(self.make_rng("dropout"), len(x))
-        keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.rate, x.shape[1:]))(keys)
-        return jnp.where(keep, x / (1 - self.rate), 0)
+def hidden_layers(
+    x: Float[Array, "batch in"], widths: tuple[int, ...], rate: float, train: bool
+) -> Float[Array, "batch out"]:
+    """Dropout, a dense layer, batch norm and leaky ReLU for each width, in the calling module."""
+    for index, width in enumerate(widths):
+        x = Dense(width, name=f"dense{index}")(dropout(x, rate, train))
+        x = nn.leaky_relu(BatchNorm(width, name=f"norm{index}")(x, train))
+    return x

@@ -25,7 +25,7 @@ def _glibc() -> ctypes.CDLL | None:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Serves every allocation from one heap of huge pages. Call it before JAX starts."""
+    """Serves every allocation from one heap of huge pages."""
     if not (libc := _glibc()):
         return
     for option, value in ((_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)):

@@ -1,0 +1,129 @@
+"""The sections of a config. Three are open, because components bring their own settings."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
+
+from ascjax.components import Component, Kind, registered
+from ascjax.errors import UserError, suggestion
+from ascjax.settings import Count, Fraction, NonNegative, Positive, Probability
+
+
+class Section(SimpleNamespace):
+    """Settings by attribute. One that has not been given reads as its component's default.
+
+    `_assigned` names those that have been set since the config was last checked.
+    """
+
+    __slots__ = ("_assigned",)
+    _kind: ClassVar[Kind]
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        object.__setattr__(self, "_assigned", frozenset(values))
+
+    @classmethod
+    def _settled(cls, values: dict[str, Any], assigned: frozenset[str] = frozenset()) -> Any:
+        section = cls(**values)
+        object.__setattr__(section, "_assigned", assigned)
+        return section
+
+    def __reduce__(self) -> Any:
+        return self._settled, (dict(vars(self)), self._assigned)
+
+    def _components(self) -> list[Component]:
+        return list(registered(self._kind).values())
+
+    def __getattr__(self, name: str) -> Any:
+        for component in () if name.startswith("_") else self._components():
+            if name in component.settings:
+                return component.settings[name].default
+        raise AttributeError(f"No {self._kind} of this config has the setting {name!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+        object.__setattr__(self, "_assigned", self._assigned | {name})
+
+
+class Features(Section):
+    """The settings of the views."""
+
+    _kind = "view"
+
+
+class Augment(Section):
+    """The settings of the augmentations."""
+
+    _kind = "augmentation"
+
+
+class Model(Section):
+    """The network's name, as `architecture`, and its settings."""
+
+    _kind = "network"
+
+    def __init__(self, architecture: str = "fusion", **values: Any) -> None:
+        super().__init__(architecture=architecture, **values)
+
+    def _components(self) -> list[Component]:
+        networks = registered("network")
+        if not (isinstance(self.architecture, str) and self.architecture in networks):
+            current = [name for name, x in networks.items() if not hasattr(x.build, "retired_for")]
+            raise UserError(
+                f"config.model.architecture names no network: {self.architecture!r}. "
+                f"{suggestion(str(self.architecture), current)} For one of your own, add "
+                "--plugin=FILE.py."
+            )
+        return [networks[self.architecture]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "architecture" and value != self.architecture:
+            # One network's values mean nothing to another, which starts from its own defaults.
+            for inherited in vars(self).keys() - self._assigned:
+                del vars(self)[inherited]
+        super().__setattr__(name, value)
+
+
+@dataclass(slots=True)
+class Train:
+    """The schedule, the optimiser and the targets."""
+
+    epochs: Annotated[int, Meta(ge=1, le=10**7)] = 50
+    min_steps: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    batch_size: Annotated[int, Meta(ge=2, le=65_536)] = 128
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    learning_rate: Positive | None = None
+    warmup: Fraction = 0.3
+    weight_decay: NonNegative = 0.0
+    precision: Literal["auto", "float32", "mixed"] = "auto"
+    label_smoothing: Fraction = 0.0
+    multi_label: bool = False
+    balanced: bool = False
+    cap_outsized: bool = False
+    skip_silence: bool = True
+    validation_fraction: Fraction = 0.0
+    keep_best: bool = True
+    calibrate: bool = False
+    init_from: str | None = None
+    freeze: tuple[str, ...] = ()
+    slow: tuple[str, ...] = ()
+    slow_factor: Probability = 0.1
+    teacher: str | None = None
+    teacher_weight: Probability = 0.5
+    teacher_temperature: Positive = 2.0
+    save_dtype: Literal["float32", "float16"] = "float32"
+    data_location: Literal["auto", "device", "stream"] = "auto"
+    checkpoint_seconds: NonNegative = 60.0
+
+
+@dataclass(slots=True)
+class RangeTest:
+    """The search for the peak rate that runs when `train.learning_rate` is None."""
+
+    sweeps: Count = 7
+    steps: Annotated[int, Meta(ge=2, le=65_536)] = 50
+    min_rate: Positive = 1e-7
+    max_rate: Positive = 1e2
+    chunk_size: Count | None = None

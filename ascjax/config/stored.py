@@ -1,0 +1,77 @@
+"""A config as JSON holds it, with the names of the users' components that it depends on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ascjax import format1
+from ascjax.components import SECTIONS, Part, registered
+from ascjax.config.config import Config, from_flat
+from ascjax.errors import UserError, listing
+from ascjax.models import signature
+
+FORMAT_VERSION = 2
+
+
+def users_parts(config: Config) -> list[Part]:
+    network = config.network()
+    parts = network.part, *network.views, *config.augmentations()
+    return [part for part in parts if not part.component.is_shipped]
+
+
+def to_stored(config: Config) -> dict[str, Any]:
+    stored: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for name, value in config.flat().items():
+        section, _, key = name.rpartition(".")
+        (stored.setdefault(section, {}) if section else stored)[key] = value
+    # A file's name is only a hint for the message. Nothing that is stored is ever run.
+    plugins = [
+        {"kind": x.kind, "name": x.name, "file": x.file and x.file.name, "settings": [*x.settings]}
+        for x in (part.component for part in users_parts(config))
+    ]
+    return stored | {"plugins": plugins, "signature": signature.signature(config.network())}
+
+
+def missing_plugins(stored: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [x for x in stored.get("plugins", ()) if x["name"] not in registered(x["kind"])]
+
+
+def from_stored(stored: Mapping[str, Any], source: object, to_predict: bool = False) -> Config:
+    """The config that a run or a model was made with, whichever release stored it.
+
+    `to_predict`, it can do without augmentations whose plugin is not loaded.
+    """
+    settings = _flat(stored)
+    if (version := stored.get("format_version", 1)) > FORMAT_VERSION:
+        raise UserError(f"{source} has format version {version}. Upgrade ascjax to read it.")
+    missing = missing_plugins(stored)
+    if needed := [x for x in missing if not (to_predict and x["kind"] == "augmentation")]:
+        parts = listing(f"the {x['kind']} {x['name']!r}" for x in needed)
+        names = ",".join(dict.fromkeys(x["file"] or "FILE.py" for x in needed))
+        raise UserError(
+            f"{source} needs {parts}, which ascjax does not ship. Add --plugin={names}, with the "
+            "path to your copy, or in Python import that file first."
+        )
+    for plugin in missing:
+        for name in plugin["settings"]:
+            settings.pop(f"{SECTIONS[plugin['kind']]}.{name}", None)
+    return from_flat(format1.migrated(settings) if version == 1 else settings)
+
+
+def has_same_code(config: Config, stored: Mapping[str, Any]) -> bool:
+    """Whether the user's network and views compute what they did when `stored` was written."""
+    return signature.matches(config.network(), stored.get("signature"))
+
+
+def predated(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a stored run goes on with, whatever today's recipes say."""
+    return {} if "format_version" in stored else format1.predated(_flat(stored))
+
+
+def _flat(stored: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, value in stored.items():
+        if isinstance(value, dict):
+            settings |= {f"{name}.{key}": inner for key, inner in value.items()}
+        elif name not in ("format_version", "plugins", "signature"):
+            settings[name] = value
+    return settings

@@ -1,0 +1,40 @@
+"""Turns what users type, or what JSON holds, into the values that a setting's type asks for."""
+
+from typing import Any
+
+import msgspec
+
+from ascjax.components import Setting
+from ascjax.errors import UserError
+
+
+def converted(name: str, value: Any, setting: Setting, is_typed: bool) -> Any:
+    """Text that `is_typed` by a user may also stand for None, a tuple or a number such as .5."""
+    if value is setting.default:
+        return value
+    readings = _readings(value) if is_typed and isinstance(value, str) else [value]
+    problems = []
+    for reading in readings:
+        try:
+            return _hashable(msgspec.convert(reading, setting.type, strict=False))
+        except msgspec.ValidationError as error:
+            problems.append(str(error))
+        except TypeError as error:
+            raise UserError(f"config.{name} has a type that is no setting's: {error}.") from None
+    problem = problems[-1 if isinstance(setting.default, tuple) else readings.index(value)]
+    raise UserError(f"Bad value for config.{name}: {problem.replace('$', name)}.")
+
+
+def _readings(text: str) -> list[Any]:
+    """What the text may mean, the likeliest first."""
+    items = (item.strip(" '\"") for item in text.strip("()[]").split(","))
+    readings = [text, _with_zero(text), tuple(_with_zero(item) for item in items if item)]
+    return [None, *readings] if text.lower() in ("none", "null") else readings
+
+
+def _with_zero(text: str) -> str:
+    return "0" + text if text[:1] == "." and text[1:2].isdigit() else text
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

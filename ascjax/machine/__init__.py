@@ -1,0 +1,1 @@
+"""The machine and the process: backends, devices, hosts, memory and caches."""

@@ -1,0 +1,95 @@
+"""What the devices can hold, how many share a batch, and how far the host runs ahead of them."""
+
+import math
+import os
+from collections.abc import Callable
+
+import jax
+
+from ascjax.cores import THREADS, largest_divisor
+from ascjax.errors import UserError
+from ascjax.machine import memory
+from ascjax.machine.backend import on_cpu
+
+# Training audio and a vmapped range test may each take this share of a device's memory.
+_RESIDENT_SHARE, _VMAPPED_SHARE = 0.4, 0.4
+_ACCELERATOR_BATCH_SAMPLES, _CPU_BATCH_SAMPLES, _MOST_CPU_BATCH = 64 * 48_000, 2**20, 16
+_SMALL_NETWORK = 250_000
+
+
+def inference_batches(segment_samples: int, parameters: int) -> tuple[int, int]:
+    """The segments that prediction runs at once while many wait, and then for the last few.
+
+    An accelerator takes hardly longer over a batch than over one segment, so it has one size. On a
+    CPU, only a small network gains from a batch, which spreads the cost of a call.
+    """
+    if not on_cpu():
+        return (max(1, _ACCELERATOR_BATCH_SAMPLES // segment_samples),) * 2
+    most = _MOST_CPU_BATCH if parameters < _SMALL_NETWORK else 1
+    return max(1, min(most, _CPU_BATCH_SAMPLES // segment_samples)), 1
+
+
+def inference_lanes() -> list[jax.Device]:
+    """A device for each batch that prediction keeps running at once.
+
+    A CPU runs a batch on each core. An accelerator receives one batch while it works on another.
+    """
+    devices = jax.local_devices()
+    return [devices[i % len(devices)] for i in range(THREADS if on_cpu() else 2 * len(devices))]
+
+
+def fits_on_devices(size: int, devices: int) -> bool:
+    """Whether to share `size` bytes of audio out over the devices. A CPU reads it in place."""
+    return not on_cpu() and size < _RESIDENT_SHARE * device_memory() * devices
+
+
+def copies_that_fit(size: Callable[[], int]) -> int:
+    """How many copies of a train step, of `size()` bytes each, to run as one vmapped program.
+
+    A CPU runs one: vmap over weights makes convolutions grouped, which it does slowly.
+    """
+    return 1 if on_cpu() else max(1, int(_VMAPPED_SHARE * device_memory() / size()))
+
+
+def device_memory() -> float:
+    """The bytes that one accelerator has, or else the host's own, where the system tells."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    is_known = hasattr(os, "sysconf")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if is_known else math.inf
+
+
+def hardware(devices: int) -> str:
+    return f"{devices * jax.process_count()} × {jax.devices()[0].device_kind}"
+
+
+def steps_per_dispatch() -> int:
+    """An accelerator's step can take less time than the host needs to launch it."""
+    return 1 if on_cpu() else 8
+
+
+def dispatches_in_flight() -> int:
+    """How far the host may run ahead. An accelerator must never wait for it.
+
+    On a CPU, each queued step holds its memory, and queued collectives can deadlock the pool.
+    """
+    return 0 if on_cpu() else 2
+
+
+def after_step() -> None:
+    """Keeps a CPU run's memory near what one step needs."""
+    if on_cpu():
+        memory.release_gaps()
+
+
+def devices_for(batch_size: int) -> int:
+    """How many of this host's devices share a batch. Cores may idle, but accelerators may not."""
+    hosts, local = jax.process_count(), jax.local_device_count()
+    if on_cpu() and hosts == 1:
+        return largest_divisor(batch_size, local)
+    if batch_size % (total := hosts * local):
+        raise UserError(
+            f"A batch of {batch_size} does not divide over {total} devices. "
+            f"Set --config.train.batch_size={-(-batch_size // total) * total}."
+        )
+    return local

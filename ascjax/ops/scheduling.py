@@ -1,0 +1,87 @@
+"""How a backend should go through a batch. None of these changes a result."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from ascjax.cores import THREADS, largest_divisor
+from ascjax.machine.backend import is_plain, on_cpu
+
+T = TypeVar("T")
+
+_CACHED_VALUES = 2**19
+_SAMPLES_PER_THREAD = 2**18
+
+
+def by_example(function: Callable[..., T], *batches: jax.Array, example_size: int = 0) -> T:
+    """`function(*batches)`, for a function that treats the examples of a batch independently.
+
+    A CPU takes one example at a time, so that intermediate values stay in its cache. It takes a
+    few if `example_size`, the number of values in the largest of those, leaves room.
+
+    >>> by_example(lambda x: x.sum(axis=1), jnp.ones((3, 2))).tolist()
+    [2.0, 2.0, 2.0]
+    """
+    if not on_cpu():
+        return function(*batches)
+    count, most = len(batches[0]), _CACHED_VALUES // example_size if example_size else 1
+    size = largest_divisor(count, most)
+    if size == count:
+        return function(*batches)
+    chunks = [x.reshape(-1, size, *x.shape[1:]) for x in batches]
+    results = jax.lax.map(lambda chunk: function(*chunk), chunks)
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
+
+
+def where_chosen(
+    chosen: jax.Array,
+    change: Callable[[jax.Array, jax.Array], jax.Array],
+    keys: jax.Array,
+    batch: jax.Array,
+) -> jax.Array:
+    """`change(key, example)` for the chosen examples. A CPU skips the work for the others."""
+
+    def one(example: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        return jax.lax.cond(example[0], change, lambda _, x: x, *example[1:])
+
+    examples = chosen, keys, batch
+    return jax.lax.map(one, examples) if on_cpu() else jax.vmap(one)(examples)
+
+
+def unfused(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls `function` as a kernel of its own.
+
+    XLA's CPU backend otherwise fuses it with the reshapes around it, into one loop whose index
+    arithmetic it cannot vectorise. An optimisation barrier is no help: it is removed before fusion.
+    """
+    if not on_cpu():
+        return function(*arguments)
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
+
+
+def in_one_pass(results: T) -> T:
+    """Has a GPU write `results` from one pass over their input, and not one pass for each user."""
+    return results if on_cpu() or is_plain() else jax.lax.optimization_barrier(results)
+
+
+def across_cores(function: Callable[[Any], jax.Array], clips: Any) -> jax.Array:
+    """Applies a jitted function to clips that it treats independently, on every core of a CPU.
+
+    One program runs mostly on one core. Under a transformation, the caller shares out the work.
+    """
+    is_concrete = isinstance(clips, np.ndarray | jax.Array) and not isinstance(
+        clips, jax.core.Tracer
+    )
+    # Other types would need JAX's settings, such as 64-bit mode, which do not reach new threads.
+    if not (is_concrete and on_cpu() and clips.ndim > 1 and clips.dtype == np.float32):
+        return function(clips)
+    if (count := min(THREADS, len(clips), clips.size // _SAMPLES_PER_THREAD)) < 2:
+        return function(clips)
+    with ThreadPoolExecutor(count) as pool:
+        parts = np.array_split(np.asarray(clips), count)
+        return jnp.concatenate(list(pool.map(lambda x: function(x).block_until_ready(), parts)))

@@ -1,0 +1,144 @@
+"""Translates a traced function of a batch into an ONNX graph that takes a batch of any size.
+
+The function is traced for a batch whose size is a large prime. So a network may use `len(x)`
+freely, and a dimension that this prime divides is known to grow with the batch. Whatever depends on
+the weights alone is computed now.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from jax.extend import core
+from onnx import TensorProto, helper, numpy_helper
+
+from ascjax.errors import UserError, listing
+from ascjax.tracing.onnx_rules import BATCH, RULES, Value, is_batched
+
+_OPSET, _IR_VERSION = 18, 8
+_CALLS = "jit pjit closed_call custom_jvp_call custom_vjp_call remat2 checkpoint".split()
+_UNCOVERED = "Uncovered"
+# A complex tensor is a real one with a last axis of two, which only these rules allow for.
+_ON_COMPLEX = "fft real imag abs slice reshape squeeze transpose copy".split()
+
+
+class Graph:
+    """The ONNX nodes so far. A rule adds to them, and never needs to remove any."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self._batch = self.add("Shape", "audio", end=1)
+
+    def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        """Adds a node, and returns its output. Inputs that are lists become int64 constants."""
+        names = []
+        for value in inputs:
+            if not isinstance(value, str):
+                array = np.asarray(value, np.int64 if isinstance(value, list | tuple) else None)
+                self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
+                value = self.constants[-1].name
+            names.append(value)
+        self.nodes.append(helper.make_node(operator, names, [f"n{len(self.nodes)}"], **attributes))
+        return str(self.nodes[-1].output[0])
+
+    def sizes(self, shape: Sequence[int]) -> Value | list[int]:
+        """A traced shape, with the true size of the batch in it."""
+        if not any(map(is_batched, shape)):
+            return list(shape)
+        growing = [size // BATCH if is_batched(size) else 0 for size in shape]
+        fixed = [0 if is_batched(size) else size for size in shape]
+        return self.add("Add", self.add("Mul", self._batch, growing), fixed)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        if sum(map(is_batched, shape)) > 1:
+            return self.add("Reshape", x, self.sizes(shape))
+        if isinstance(x, np.ndarray):
+            return x.reshape(shape)
+        return self.add("Reshape", x, [-1 if is_batched(size) else size for size in shape])
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        if isinstance(x, np.ndarray):
+            return x.transpose(order)
+        is_same = list(order) == sorted(order)
+        return x if is_same else self.add("Transpose", x, perm=[int(axis) for axis in order])
+
+    def run(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
+        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+        known: dict[Any, Value] = dict(zip(jaxpr.invars, inputs, strict=True))
+        known |= dict(zip(jaxpr.constvars, map(_constant, constants), strict=True))
+
+        def read(atom: Any) -> Value:
+            is_literal = isinstance(atom, core.Literal)
+            return np.asarray(atom.val, atom.aval.dtype) if is_literal else known[atom]
+
+        for equation in jaxpr.eqns:
+            values, params = [read(atom) for atom in equation.invars], equation.params
+            sizes = [size for atom in equation.outvars for size in atom.aval.shape]
+            if equation.primitive.name in _CALLS:
+                results: Any = self.run(params.get("jaxpr") or params["call_jaxpr"], values)
+            elif any(isinstance(x, str) for x in values) or any(map(is_batched, sizes)):
+                results = self._translated(equation, values)
+            else:
+                results = jax.tree.map(_constant, equation.primitive.bind(*values, **params))
+            known.update(zip(equation.outvars, jax.tree.leaves(results), strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _translated(self, equation: Any, values: list[Value]) -> Any:
+        name, atoms = equation.primitive.name, [*equation.invars, *equation.outvars]
+        try:
+            if name not in RULES:
+                raise NotImplementedError
+            if name not in _ON_COMPLEX and any(x.aval.dtype == np.complex64 for x in atoms):
+                raise NotImplementedError("of complex numbers")
+            return RULES[name](self, equation, *values)
+        except NotImplementedError as case:
+            # It matters only if the result is needed, and then every such case is named at once.
+            layer = "/".join(re.findall(r"[\w.]+", str(equation.source_info.name_stack))[1:])
+            what = f"{name} {case}".strip() + f" (in {layer})" * bool(layer)
+            names = [x for x in values if isinstance(x, str)]
+            return [self.add(_UNCOVERED, *names, doc_string=what) for _ in equation.outvars]
+
+
+def _constant(x: Any) -> Any:
+    """A random key, such as a recurrent cell makes for its first state, has no NumPy form."""
+    is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return x if is_key else np.asarray(x)
+
+
+def to_onnx(
+    function: Callable[[jax.Array], jax.Array], samples: int, metadata: dict[str, str]
+) -> bytes:
+    """An ONNX model from `audio` (batch, samples) to `probabilities` (batch, classes)."""
+    with jax.disable_jit():  # This also unrolls scans.
+        traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((BATCH, samples), np.float32))
+    graph, (_, classes) = Graph(), traced.out_avals[0].shape
+    graph.add("Identity", *graph.run(traced, ["audio"]))
+    graph.nodes[-1].output[0] = "probabilities"
+    needed, nodes = {"probabilities"}, []
+    for node in reversed(graph.nodes):
+        if node.output[0] in needed:
+            needed.update(node.input)
+            nodes.append(node)
+    if uncovered := [node.doc_string for node in nodes[::-1] if node.op_type == _UNCOVERED]:
+        raise UserError(
+            f"The ONNX export does not cover what JAX {jax.__version__} traces parts of this model "
+            f"to: {listing(dict.fromkeys(uncovered), 8)}. Export to .stablehlo instead, or add a "
+            "rule with ascjax.onnx_rule."
+        )
+    ports = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size])]
+        for name, size in (("audio", samples), ("probabilities", classes))
+    )
+    constants = [constant for constant in graph.constants if constant.name in needed]
+    model = helper.make_model(
+        helper.make_graph(nodes[::-1], "ascjax", next(ports), next(ports), constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="ascjax",
+    )
+    helper.set_model_props(model, metadata)
+    return bytes(model.SerializeToString())

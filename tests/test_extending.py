@@ -1,0 +1,234 @@
+"""Users' own components, from the manual's examples, in files outside the checkout."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnxruntime
+import pytest
+
+import ascjax
+from ascjax import Study, UserError, Variant, components, recipes
+from ascjax.inference.classifier import Classifier
+from ascjax.inference.export import export
+from ascjax.inference.saved import load_model, save_model
+from ascjax.tracing import onnx_rules
+from ascjax.training.step import learner_of, programs
+from ascjax.workflows.benchmark import CLASSES, random_batch
+from ascjax.workflows.describe import describe, training_flops
+from tests.support import RATE, assert_close, cli, flags, random_model, small, stepped, tone, write
+
+PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text("utf-8")
+EXAMPLES = dict(
+    zip(("mine", "attention"), re.findall(r"```python\n(.*?)```", PAGE, re.S), strict=False)
+)
+
+pytestmark = pytest.mark.usefixtures("own_registry")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, code in EXAMPLES.items():
+        (tmp_path / f"{name}.py").write_text(code)
+
+
+def shrunk(name, **changes):
+    dotted = {key.replace("__", "."): value for key, value in changes.items()}
+    return small(name, {"train.learning_rate": 0.01} | dotted, ascjax.recipe(f"{name}.py"))
+
+
+def config_of(name, **changes):
+    return ascjax.recipe(f"{name}.py").override(shrunk(name, **changes))
+
+
+def forget(*names):
+    for registry in components._registry.values():
+        for name in names:
+            registry.pop(name, None)
+
+
+def test_the_pages_commands_run_and_a_missing_plugin_is_named(tones, capsys):
+    shutil.copytree(tones, "recordings")
+    write(Path("street.wav"), tone(300))
+    changes = flags(shrunk("mine"))
+    for command in re.findall(r"^ascjax (.*)", PAGE, re.MULTILINE):
+        forget("tiny")
+        assert cli(*shlex.split(command), *changes * ("--config=" in command)) == 0, command
+    assert "street.wav,low," in capsys.readouterr().out
+    assert load_model("runs/mine-recordings").config.model.width == 32
+    assert ascjax.load("runs/mine-recordings").predict(tone(300), RATE).embedding.shape == (8 * 32,)
+    forget("tiny")
+    assert cli("predict", "--model=runs/mine-recordings", "street.wav") == 1
+    assert "needs the network 'tiny', which ascjax does not ship. Add --plugin=mine.py" in (
+        capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_resumes_exports_and_notices_an_edit(name, tones, tmp_path):
+    def stop(line):
+        raise KeyboardInterrupt
+
+    config = config_of(name, train__checkpoint_seconds=0, train__epochs=3)
+    assert ascjax.train(config, tones, "whole")["clip"]["accuracy"] == 1
+    with pytest.raises(KeyboardInterrupt):
+        ascjax.train(config, tones, "resumed", on_epoch=stop)
+    ascjax.train("resumed/config.json", tones, "resumed")
+    first, second = (
+        Path(x, "model/weights.safetensors").read_bytes() for x in ("whole", "resumed")
+    )
+    assert first == second
+
+    model, audio = ascjax.load("whole"), np.stack([tone(hz, 0.24) for hz in (300, 600, 900, 2000)])
+    expected = [x.probabilities for x in model.predict_many(audio, RATE)]
+    for suffix in ("onnx", "stablehlo"):
+        export(model, tmp_path / f"model.{suffix}")
+    exported = onnxruntime.InferenceSession("model.onnx").run(None, {"audio": audio})[0]
+    np.testing.assert_allclose(exported, expected, atol=1e-4)
+
+    Path(f"{name}.py").write_text(EXAMPLES[name].replace("nn.gelu", "nn.relu"))
+    edited = config_of(name, train__epochs=3)
+    with pytest.raises(UserError, match="trained with other code"):
+        ascjax.load("whole")
+    with pytest.raises(UserError, match="has been edited"):
+        ascjax.train(edited, tones, "whole")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_one_device_and_two_give_the_same_update(name):
+    config = config_of(name, train__optimizer="sgd", augment__mixup=1)
+    batch = random_batch(config, 2)
+    batch = batch._replace(gains=np.geomspace(1e-7, 1e-5, 8, dtype="f").reshape(batch.gains.shape))
+    merged = jax.tree.map(lambda x: x.reshape(1, 1, 8, *x.shape[3:]), batch)
+    one, two = stepped(config, merged), stepped(config, batch)
+    assert max(np.abs(x).max() for x in jax.tree.leaves(one[0].optimizer)) > 0.01
+    for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(two), strict=True):
+        assert_close(a, b, 1e-4)
+
+
+def test_mixed_precision_reaches_stock_layers_but_not_the_first_or_the_head():
+    def products(name, precision):
+        network = config_of(name, train__precision=precision).network(3)
+        views = jax.eval_shape(network.views_of, np.zeros((2, network.samples), "f"))
+        text = str(jax.make_jaxpr(network.apply)(network.shapes(), views))
+        return re.findall(r"(\w+)\[[\d,]*\] = (?:dot_general|conv_general)", text)
+
+    assert products("attention", "mixed") == ["bf16"] * 9 + ["f32"]
+    assert products("attention", "float32") == ["f32"] * 10
+    assert products("mine", "mixed") == ["f32", "f32"]
+
+
+def test_macs_come_from_the_trace():
+    conv, dense = 16 * 31 * 9 * 16, 8 * 16 * 10
+    assert describe(config_of("mine"))["macs"] == conv + dense
+    assert training_flops(config_of("mine")) == 4 * conv + 6 * dense
+    rows = {x["name"]: x["macs"] for x in describe(config_of("attention"))["layers"]}
+    assert rows["MultiHeadDotProductAttention_0"] == 2 * 3 * 3 * 32
+    assert rows["MultiHeadDotProductAttention_0/query"] == 3 * 32 * 32
+
+
+def test_a_study_varies_a_setting_with_a_range_test_and_a_teacher(trained, tones):
+    search = {"train.optimizer": "sgd", "train.learning_rate": None, "range_test.sweeps": 1}
+    changes = shrunk("mine", train__epochs=1, train__teacher=str(trained)) | search
+    variants = [Variant(f"width {n}", "mine.py", {"model.width": n}) for n in (2, 16)]
+    rows = ascjax.run_study(Study(variants, [0]), tones, "study", changes=changes)
+    assert [row["parameters"] for row in rows] == [36 * n + 3 for n in (2, 16)]
+    ensemble = ascjax.load([trained, "study/width_2/seed0"]).predict(tone(300), RATE)
+    assert ensemble.label == "low"
+
+
+def test_frozen_parts_keep_their_weights_and_statistics_and_slow_ones_move_less():
+    frozen = {
+        "train__freeze": "Conv_0,Batch*",
+        "train__slow": "Dense_0/bias",
+        "train__slow_factor": 0.25,
+    }
+    plain, config = config_of("mine"), config_of("mine", **frozen)
+    start = programs(learner_of(plain, CLASSES)).start(0).variables
+    after = stepped(config, random_batch(config, 2))[0].variables
+    jax.tree.map(np.testing.assert_array_equal, after["batch_stats"], start["batch_stats"])
+    for name in ("Conv_0", "BatchNorm_0"):
+        jax.tree.map(np.testing.assert_array_equal, after["params"][name], start["params"][name])
+    # Adam's first step is as large as the rate, which starts at a 25th of its peak of 1.
+    np.testing.assert_allclose(np.abs(after["params"]["Dense_0"]["bias"]), 0.25 / 25, rtol=1e-3)
+    assert training_flops(config) < 0.7 * training_flops(plain)
+    with pytest.raises(UserError, match="no part 'conv'.*Conv_0"):
+        ascjax.train(
+            config_of("mine", train__freeze="conv"), ascjax.from_arrays([[0.0]], "a", RATE)
+        )
+
+
+def test_a_model_needs_no_plugin_for_an_augmentation_and_records_none_that_is_off(tmp_path):
+    recipes.load_plugin("attention.py")
+    for name, chance in (("on", 0.5), ("off", 0)):
+        config = ascjax.recipe("compact").override(small("compact") | {"augment.hum": chance})
+        save_model(random_model(config), tmp_path / name)
+    assert "hum" not in (tmp_path / "off/model.json").read_text()
+    assert json.loads((tmp_path / "on/model.json").read_text())["config"]["augment"]["hum_hz"] == 50
+    forget("hum")
+    assert load_model("on").users_augmentations == ("hum",)
+
+
+class Everything(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, views, train):
+        x = nn.Conv(4, (3, 3), 2, kernel_dilation=2)(views.spectrogram / 10)
+        x = nn.avg_pool(nn.silu(nn.GroupNorm(2)(x)), (2, 2), padding="SAME")
+        x = nn.hard_swish(nn.Conv(4, (3, 3), feature_group_count=4, padding="REFLECT")(x))
+        x = nn.gelu(x, approximate=False) * nn.sigmoid(x.mean((1, 2), keepdims=True))
+        x = nn.softplus(nn.elu(x)).swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+        token = jnp.tile(
+            self.param("token", nn.initializers.ones, (1, 1, x.shape[2])), (len(x), 1, 1)
+        )
+        x = jnp.concatenate([token, x], 1)
+        x = nn.RMSNorm()(x + nn.Embed(x.shape[1], x.shape[2])(jnp.arange(x.shape[1])))
+        x = nn.MultiHeadDotProductAttention(2)(x, mask=nn.make_causal_mask(x[..., 0]))
+        x = nn.max_pool(nn.RNN(nn.GRUCell(6))(x), (2,), (2,))
+        spectrum = jnp.abs(jnp.fft.rfft(views.waveform[:, :32])) ** 1.5
+        return nn.Dense(self.classes)(jnp.hstack([x[:, -1], x.max(1), jnp.arctan(spectrum)]))
+
+
+def test_onnx_covers_ordinary_layers_names_what_it_lacks_and_takes_a_rule(tmp_path, monkeypatch):
+    monkeypatch.delitem(onnx_rules.RULES, "atan", raising=False)
+    ascjax.network("everything")(Everything)
+    config = config_of("mine").override({"model.architecture": "everything"})
+    model = Classifier([random_model(config)])
+    with pytest.raises(UserError, match=r"to: atan\. Export"):
+        export(model, tmp_path / "model.onnx")
+    ascjax.onnx_rule("atan")(lambda graph, equation, x: graph.add("Atan", x))
+    assert export(model, tmp_path / "model.onnx") < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"tiny")', '"fusion")', "already defined by ascjax"),
+        ('("tiny")', "", "needs a name"),
+        ("width: int = 16", "width: int", "Give 'width' a default"),
+        ("views.spectrogram", "views.spectogram", "Did you mean 'spectrogram'"),
+        ('= "tiny"', '= "tiny"; config.model.widht = 3', "Did you mean 'model.width'"),
+        ('= "tiny"', '= "tiny"; config.model.width = "wide"', "config.model.width: Expected `int`"),
+        ("nn.gelu", "nn.gelo", "line 13 gave AttributeError"),
+        ("nn.Dense(self.classes)", "nn.Dense(7)", r"logits shaped \(batch, classes\)"),
+    ],
+)
+def test_a_mistake_in_a_component_is_named(old, new, message):
+    Path("mine.py").write_text(EXAMPLES["mine"].replace(old, new))
+    with pytest.raises(UserError, match=message):
+        describe(ascjax.recipe("mine.py"))
+
+
+def test_two_files_cannot_give_one_name_two_meanings():
+    shutil.copy("mine.py", "copy.py")
+    ascjax.recipe("mine.py")
+    with pytest.raises(UserError, match="'tiny' is already defined by .*mine.py"):
+        ascjax.recipe("copy.py")
