@@ -72,8 +72,11 @@ def _applied(part: Part, key: PRNGKeyArray, x: Any, context: dict[str, Any]) -> 
             )
         return changed.astype(x.dtype)
 
-    chosen = draws.chosen(key_for(f"{part.name} chance"), part.values[part.name], len(x), shard)
+    chance = part.values[part.name]
+    chosen = draws.chosen(key_for(f"{part.name} chance"), chance, len(x), shard)
     if component.whole_batch:
         chosen = jnp.expand_dims(chosen, range(1, x.ndim))
         return jnp.where(chosen, in_place(key_for(part.name), x), x)
-    return scheduling.where_chosen(chosen, in_place, shard.keys(key_for(part.name), len(x)), x)
+    return scheduling.where_chosen(
+        chosen, chance, in_place, shard.keys(key_for(part.name), len(x)), x
+    )

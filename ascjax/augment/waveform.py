@@ -57,7 +57,8 @@ def impulse_response(
 
     chance_key, response_key = jax.random.split(key)
     chosen = draws.chosen(chance_key, impulse_response, len(audio), shard) & takes_response
-    return scheduling.where_chosen(chosen, convolved, shard.keys(response_key, len(audio)), audio)
+    keys = shard.keys(response_key, len(audio))
+    return scheduling.where_chosen(chosen, impulse_response, convolved, keys, jnp.asarray(audio))
 
 
 @augmentation("time_stretch", title="time stretching")

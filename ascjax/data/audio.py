@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import os
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -100,9 +101,13 @@ def _open(path: str) -> soundfile.SoundFile | None:
 
 
 def _require_file(path: str) -> None:
-    if not Path(path).is_file():
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path costs as much as reading a short file)
+    except (OSError, ValueError):
+        status = None
+    if status is None or not stat.S_ISREG(status.st_mode):
         raise BadAudioError("does not exist")
-    if Path(path).stat().st_size == 0:
+    if status.st_size == 0:
         raise BadAudioError("is empty")
     if not os.access(path, os.R_OK):
         raise BadAudioError("cannot be read; check its permissions")
@@ -152,7 +157,14 @@ def _recording(file: soundfile.SoundFile, blocks: Iterator[Block]) -> Recording:
 
 
 def _blocks(file: soundfile.SoundFile) -> Iterator[Block]:
-    while len(block := file.read(BLOCK_VALUES // file.channels, "float32", always_2d=True)):
+    """Reads to the true end, whatever the header says.
+
+    libsndfile clears what a read leaves of its buffer, which would be most of a short file's time.
+    So a read asks for little more than the header promises, until that has proved too little.
+    """
+    most, left = BLOCK_VALUES // file.channels, file.frames
+    while len(block := file.read(min(most, left + 1) if left >= 0 else most, "float32", True)):
+        left -= len(block)
         yield block
 
 

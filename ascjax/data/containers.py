@@ -17,6 +17,9 @@ _WAV_START = re.compile(rb"(?:RIFF|RF64)....WAVE", re.DOTALL)
 _ID3V1_BYTES = 128
 _PADDING_BYTES = 4096  # Writers pad a file to a whole disk block.
 _OGG_FIRST_PAGE = b"OggS\0\x02" + bytes(8)
+_HEAD_BYTES = 2**18
+
+Bytes = bytes | mmap.mmap
 
 
 class Part(NamedTuple):
@@ -30,13 +33,17 @@ class Part(NamedTuple):
 def hidden_parts(path: str) -> list[Part]:
     """The file's parts, or none if reading it by its first header gives all of its audio."""
     with io.FileIO(path) as file:
-        if (kind := file.read(4)) not in (b"RIFF", b"RF64", b"OggS"):
+        head = file.read(_HEAD_BYTES)
+        if head[:4] not in (b"RIFF", b"RF64", b"OggS"):
             return []
+        parts_of = _ogg_links if head[:4] == b"OggS" else _wav_parts
+        if len(head) < _HEAD_BYTES:  # Mapping a file costs more than reading a short one.
+            return parts_of(head)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _ogg_links(data) if kind == b"OggS" else _wav_parts(data)
+            return parts_of(data)
 
 
-def _ogg_links(data: mmap.mmap) -> list[Part]:
+def _ogg_links(data: Bytes) -> list[Part]:
     starts, at, follows = [], 0, -1
     while 0 <= (at := data.find(_OGG_FIRST_PAGE, at)) < len(data) - 27:
         if at != follows:  # First pages that touch belong to streams that play at the same time.
@@ -47,7 +54,7 @@ def _ogg_links(data: mmap.mmap) -> list[Part]:
     return list(map(Part, starts, ends)) if len(starts) > 1 else []
 
 
-def _wav_parts(data: mmap.mmap) -> list[Part]:
+def _wav_parts(data: Bytes) -> list[Part]:
     parts, start, is_stale = [], 0, False
     while data[start : start + 4] in (b"RIFF", b"RF64") and (found := _data_chunk(data, start)):
         samples_at, stated = found
@@ -60,11 +67,11 @@ def _wav_parts(data: mmap.mmap) -> list[Part]:
     return parts if is_stale or len(parts) > 1 else []
 
 
-def _chunk(data: mmap.mmap, at: int) -> tuple[bytes, int]:
+def _chunk(data: Bytes, at: int) -> tuple[bytes, int]:
     return struct.unpack("<4sI", data[at : at + 8].ljust(8, b"\0"))
 
 
-def _data_chunk(data: mmap.mmap, start: int) -> tuple[int, int] | None:
+def _data_chunk(data: Bytes, start: int) -> tuple[int, int] | None:
     """Where the samples begin, and the size that the header gives them."""
     at, long_size = start + 12, None
     while (header := _chunk(data, at))[0].strip(b"\0"):
@@ -82,7 +89,7 @@ def id3_size(header: bytes) -> int:
     return sum(byte << 7 * place for place, byte in enumerate(reversed(header[6:10])))
 
 
-def _after_chunks(data: mmap.mmap, at: int) -> int:
+def _after_chunks(data: Bytes, at: int) -> int:
     """Passes over whole chunks and ID3v2 tags, as far as the next joined file."""
     while True:
         if re.fullmatch(rb"ID3[\2-\4]\0.[\0-\x7f]{4}", tag := data[at : at + 10], re.DOTALL):
@@ -94,7 +101,7 @@ def _after_chunks(data: mmap.mmap, at: int) -> int:
         at += 8 + size + size % 2
 
 
-def _end_of_samples(data: mmap.mmap, first: int, stated: int) -> int:
+def _end_of_samples(data: Bytes, first: int, stated: int) -> int:
     for end in range(first + stated, len(data) + 1, 2**32):
         padded = end + (end - first) % 2
         is_followed = _TRAILER.match(data, end) or _TRAILER.match(data, padded)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
 
-from ascjax.ops.framing import frame
+from ascjax.ops.framing import whole_frames
 
 
 def hann(length: int) -> Float[np.ndarray, " length"]:
@@ -15,7 +15,7 @@ def stft(
     audio: Float[Array, "*batch samples"], n_fft: int, hop: int, win_length: int | None = None
 ) -> Complex[Array, "*batch frames bins"]:
     """The spectrum of every frame that lies wholly inside `audio`."""
-    frames = frame(audio, n_fft, hop, 1 + (audio.shape[-1] - n_fft) // hop)
+    frames = whole_frames(audio, n_fft, hop)
     spare = n_fft - (win_length or n_fft)
     window = np.pad(hann(n_fft - spare), (spare // 2, spare - spare // 2))
     return jnp.fft.rfft(frames * window.astype(audio.dtype))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from ascjax.layers.basic import BatchNorm, uniform
 from ascjax.machine import backend
+from ascjax.ops import direct
 from ascjax.ops.conv import Convolver
 from ascjax.ops.convolver import convolver
 from ascjax.ops.moments import filtered_moments
@@ -55,7 +56,12 @@ class PooledBlock(nn.Module):
             pooled: Array = pool(layer, x, sign, self.pool)
             moments: Any = filtered_moments(x[:, 0, :, 0], kernel[0, :, 0])
         else:
-            pooled, by_band = pool_with_moments(layer, x, sign, self.pool, bands or 1)
+            if direct.suits(kernel):
+                pooled, by_band = direct.pool_directly(
+                    x, kernel, sign, self.pool, bands or 1, dtype
+                )
+            else:
+                pooled, by_band = pool_with_moments(layer, x, sign, self.pool, bands or 1)
             moments, energies = tuple(by_band.mean((1, 2))), by_band[1]
         y = norm.with_moments(pooled, train, moments, math.prod(x.shape[:3]), bias)
         return nn.leaky_relu(y), energies

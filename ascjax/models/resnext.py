@@ -15,7 +15,7 @@ from ascjax.layers import BatchNorm, Conv, Dense
 from ascjax.layers.basic import dropout
 from ascjax.machine import backend
 from ascjax.models.network import Outputs, Weights
-from ascjax.ops.pooling import halving_max_pool
+from ascjax.ops.halving import halving_max_pool
 from ascjax.settings import Count, Fraction, Width, Widths
 
 _TIMM_LEAVES = {

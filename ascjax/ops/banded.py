@@ -22,6 +22,10 @@ def band_powers(
     """`abs(spectra) ** exponent @ filterbank`, with no rounding of the operands on any backend.
 
     A CPU multiplies a few bands at a time, by only the bins that they cover.
+
+    >>> filterbank = np.array([[1.0, 0.0], [0.5, 0.5], [0.0, 1.0]])
+    >>> band_powers(jnp.array([1, 2j, 3 + 4j]), filterbank).tolist()
+    [3.0, 27.0]
     """
     count, parts = filterbank.shape[1], []
     step = _BANDS_PER_PRODUCT if backend.on_cpu() else count

@@ -6,7 +6,8 @@ from jaxtyping import Array, Float
 
 from ascjax.machine import backend
 from ascjax.ops.conv import Convolver, convolve, plain_convolve
-from ascjax.ops.toeplitz import mirrored_convolver, thin_convolver
+from ascjax.ops.mirrored import mirrored_convolver
+from ascjax.ops.toeplitz import thin_convolver
 from ascjax.ops.winograd import has_transform, winograd_convolver
 
 
@@ -26,6 +27,6 @@ def convolver(
             return mirrored_convolver(kernel, mirrored_pool)
         return thin_convolver(kernel, dtype)
     if backend.on_cpu() and has_transform(kernel.shape[:2]):
-        apply = winograd_convolver(kernel)  # never in bfloat16, whose digits it would use up
+        apply = winograd_convolver(kernel)  # It would use up the digits of bfloat16.
         return lambda x: apply(x.astype(kernel.dtype)).astype(dtype)
     return lambda x: convolve(x.astype(dtype), kernel.astype(dtype))

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ascjax.machine import backend
+
 _MAX_SLICES = 64
 
 
@@ -24,8 +26,26 @@ def reflect(x: Float[Array, "*batch n"], before: int, after: int) -> Float[Array
 def frame(
     x: Float[Array, "*batch samples"], length: int, hop: int, count: int
 ) -> Float[Array, "*batch count length"]:
-    """`count` frames, `hop` apart, from the start of `x`. Zeros follow its end."""
+    """`count` frames, `hop` apart, from the start of `x`. Zeros follow its end.
+
+    >>> frame(jnp.arange(1, 6), length=3, hop=2, count=3).tolist()
+    [[1, 2, 3], [3, 4, 5], [5, 0, 0]]
+    """
     return jnp.concatenate(frame_pieces(x, length, hop, count), axis=-1)
+
+
+def whole_frames(
+    x: Float[Array, "*batch samples"], length: int, hop: int
+) -> Float[Array, "*batch count length"]:
+    """The frames that lie inside `x`. A CPU copies long ones fastest one by one."""
+    count = 1 + (x.shape[-1] - length) // hop
+    if not backend.on_cpu() or length <= 2 * hop:
+        return frame(x, length, hop, count)
+
+    def at(start: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(x, start, length, -1, allow_negative_indices=False)
+
+    return jax.vmap(at, out_axes=-2)(hop * np.arange(count, dtype=np.int32))
 
 
 def frame_pieces(x: Array, length: int, hop: int, count: int) -> list[Array]:

@@ -19,6 +19,12 @@ def filtered_moments(
     Parseval's theorem gives the energy of the whole convolution, and what overhangs the two ends
     is taken off. The input's Gram matrix would give the same, but in float32 it loses a band that
     lies 70 dB under the loudest one.
+
+    Here `y` is 3, 6 and 5. The whole convolution also has a 1 before those, and a 3 after them.
+
+    >>> mean, mean_square = filtered_moments(jnp.array([[1.0, 2.0, 3.0]]), jnp.ones((3, 1)))
+    >>> round(3 * mean.item()), round(3 * mean_square.item())
+    (14, 70)
     """
     reach = len(taps) // 2
     padded = pad_last(x, reach, reach)
@@ -27,7 +33,7 @@ def filtered_moments(
     def power(signals: Array) -> Array:
         return power_of(jnp.fft.rfft(signals, size))
 
-    mirrored = np.r_[1, np.full(size // 2 - 1, 2), 1].astype(x.dtype)  # bins that stand for two
+    mirrored = np.r_[1, np.full(size // 2 - 1, 2), 1].astype(x.dtype)  # Most bins stand for two.
     energy = (power(taps.T) * (power(x).sum(0) * mirrored / size)).sum(1)
     ends = jnp.hstack([padded[:, -2 * reach :], padded[:, : 2 * reach]])
     overhang = thin_convolver(taps[None, :, None], x.dtype)(ends[:, None, :, None])

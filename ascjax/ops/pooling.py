@@ -9,16 +9,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from ascjax.machine import backend
 from ascjax.ops import scheduling
-from ascjax.ops.conv import Convolver, Pair
+from ascjax.ops.blockwise import Pair
+from ascjax.ops.conv import Convolver
 
 Shape = tuple[int, ...]
-Pooled = tuple[Array, ...]  # the extremes, then the two moments if there are bands for them
+Pooled = tuple[Array, ...]  # The extremes come first, then two moments if there are bands.
 
 _SAVED = "pooling"
 
@@ -31,7 +31,12 @@ def pool(
 ) -> Float[Array, "batch new_height new_width channels"]:
     """Each window's maximum of `layer(x)`, or its minimum where `sign` is -1.
 
-    Windows do not overlap, and a remainder is dropped.
+    Windows do not overlap, and a remainder is dropped. The forward pass keeps the position of each
+    extreme, so the backward pass can route gradients without the layer's large output.
+
+    >>> x = jnp.array([1.0, 4.0, 3.0, 2.0, 9.0]).reshape(1, 1, 5, 1)
+    >>> pool(lambda x: x, x, sign=jnp.ones(1), window=(1, 2)).ravel().tolist()
+    [4.0, 3.0]
     """
     return _pool_layer(layer, x, sign, window, bands=0)[0]
 
@@ -48,7 +53,13 @@ def pool_with_moments(
     """`pool`, and the means of `y = layer(x)` and of `y²` in equal bands of its height.
 
     That is all that batch norm, a rising activation and max pooling need, because the first two
-    are monotone in each channel.
+    are monotone in each channel: `max(g * y + b)` is `g * max(y) + b` where the gain `g` is
+    positive, and `g * min(y) + b` where it is negative. So only the small result is normalised.
+
+    >>> x = jnp.array([1.0, 4.0, 3.0, 2.0]).reshape(1, 1, 4, 1)
+    >>> lows, moments = pool_with_moments(lambda x: x, x, sign=-jnp.ones(1), window=(1, 2))
+    >>> lows.ravel().tolist(), moments.ravel().tolist()
+    ([1.0, 2.0], [2.5, 7.5])
     """
     best, *moments = _pool_layer(layer, x, sign, window, bands)
     return best, jnp.stack(moments)
@@ -69,14 +80,14 @@ def _pool_layer(layer: Convolver, x: Array, sign: Array, window: Pair, bands: in
     return scheduling.by_example(lean, x, example_size=x.shape[1] * x.shape[2] * len(sign))
 
 
-def _windows(y: Array, window: Pair) -> Array:
+def windows_of(y: Array, window: Pair) -> Array:
     batch, height, width, channels = y.shape
     rows, columns = height // window[0], width // window[1]
     whole = y[:, : rows * window[0], : columns * window[1]]
     return whole.reshape(batch, rows, window[0], columns, window[1], channels)
 
 
-def _best(candidates: list[Array]) -> tuple[Array, Array]:
+def max_and_argmax(candidates: list[Array]) -> tuple[Array, Array]:
     """The maximum, and the index of the first candidate that reaches it."""
     best, index = candidates[0], jnp.zeros(candidates[0].shape, jnp.int8)
     for position, candidate in enumerate(candidates[1:], start=1):
@@ -86,17 +97,21 @@ def _best(candidates: list[Array]) -> tuple[Array, Array]:
 
 
 def _reduce(y: Array, sign: Array, window: Pair, bands: int) -> tuple[Pooled, Array]:
-    windows = _windows(y, window)
+    windows = windows_of(y, window)
     positions = itertools.product(range(window[0]), range(window[1]))
-    best, index = _best([windows[:, :, i, :, j] * sign for i, j in positions])
+    best, index = max_and_argmax([windows[:, :, i, :, j] * sign for i, j in positions])
     return (best * sign, *_band_moments(y, bands)), index
 
 
 def _band_moments(y: Array, bands: int) -> Pooled:
     if not bands:
         return ()
-    wide = y.astype(backend.wide_dtype(y.dtype)).reshape(y.shape[0] * bands, -1, y.shape[-1])
-    return tuple(x.mean(1).reshape(y.shape[0], bands, -1) for x in (wide, wide * wide))
+    batch, height, width, channels = y.shape
+    # A few channels do not fill a CPU's vectors, so whole rows are added up first.
+    columns = width if backend.on_cpu() and channels < 32 and height > bands else 1
+    wide = y.astype(backend.wide_dtype(y.dtype)).reshape(batch * bands, -1, columns * channels)
+    sums = (x.mean(1).reshape(batch, bands, columns, channels) for x in (wide, wide * wide))
+    return tuple(x.mean(2) for x in sums)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
@@ -127,50 +142,3 @@ def _backward(window: Pair, bands: int, shape: Shape, saved: Any, grads: Pooled)
 
 
 _pool.defvjp(_forward, _backward)
-
-
-def _halving_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
-    batch, height, width, channels = x.shape
-    padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-np.inf)
-    best, index = _best(
-        [
-            lax.slice(padded, (0, i, j, 0), (batch, i + height, j + width, channels), (1, 2, 2, 1))
-            for i, j in itertools.product(range(3), repeat=2)
-        ]
-    )
-    return best, (index, x[:0])  # the empty slice carries the input's shape
-
-
-def halving_max_pool(
-    x: Float[Array, "batch height width channels"],
-) -> Float[Array, "batch half_height half_width channels"]:
-    """ResNet's pooling: 3×3 windows at stride 2, padded by one."""
-    return nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2) if backend.is_plain() else _halving(x)
-
-
-@jax.custom_vjp
-def _halving(x: Array) -> Array:
-    return _halving_forward(x)[0]
-
-
-def _halving_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array]:
-    index, like = saved
-    _, height, width, _ = like.shape
-    after = [(0, 0), (0, 1), (0, 1), (0, 0)]
-    batch, rows, columns, channels = grad.shape
-    index, grad = jnp.pad(index, after), jnp.pad(grad, after)
-    # An even position is the middle of one window; an odd one ends a window and starts the next.
-    sources = ([(0, 1)], [(0, 2), (1, 0)])
-
-    def phase(row_sources: list[Pair], column_sources: list[Pair]) -> Array:
-        total = jnp.zeros((), grad.dtype)
-        for (down, i), (right, j) in itertools.product(row_sources, column_sources):
-            view = np.s_[:, down : down + rows, right : right + columns]
-            total += jnp.where(index[view] == 3 * i + j, grad[view], 0)
-        return total
-
-    phases = jnp.stack([jnp.stack([phase(r, c) for c in sources], 3) for r in sources], 2)
-    return (phases.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width],)
-
-
-_halving.defvjp(_halving_forward, _halving_backward)

@@ -11,7 +11,13 @@ from ascjax.ops import scheduling
 def product(
     x: Float[Array, "*stack rows in"], weights: Float[Array, "*stack in out"]
 ) -> Float[Array, "*stack rows out"]:
-    """`x @ weights`, with no rounding of the operands on any backend."""
+    """`x @ weights`, with no rounding of the operands on any backend.
+
+    The weights' gradient is `x.T @ grad`, as ever, but with the transpose made beforehand.
+
+    >>> jax.grad(lambda w: product(jnp.array([[1.0, 2.0]]), w).sum())(jnp.ones((2, 1))).tolist()
+    [[1.0], [2.0]]
+    """
     return jnp.matmul(x, weights, precision="highest")
 
 

@@ -1,4 +1,4 @@
-"""How a backend should go through a batch. None of these changes a result."""
+"""How a backend should go through a batch. These change the speed, and not the result."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -40,17 +40,30 @@ def by_example(function: Callable[..., T], *batches: jax.Array, example_size: in
 
 def where_chosen(
     chosen: jax.Array,
+    chance: float,
     change: Callable[[jax.Array, jax.Array], jax.Array],
     keys: jax.Array,
     batch: jax.Array,
 ) -> jax.Array:
-    """`change(key, example)` for the chosen examples. A CPU skips the work for the others."""
+    """`change(key, example)` for the examples that were `chosen` with this `chance`.
+
+    A CPU skips the others. An accelerator's shapes are fixed, so it works on as many examples as
+    are ever chosen, but for one batch in a million, in which the last few stay as they are.
+    """
 
     def one(example: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         return jax.lax.cond(example[0], change, lambda _, x: x, *example[1:])
 
-    examples = chosen, keys, batch
-    return jax.lax.map(one, examples) if on_cpu() else jax.vmap(one)(examples)
+    if on_cpu():
+        return jax.lax.map(one, (chosen, keys, batch))
+    from scipy.special import bdtrc  # This is the binomial distribution's upper tail.
+
+    most = max(1, np.count_nonzero(bdtrc(np.arange(len(batch)), len(batch), chance) > 1e-6))
+    if most == len(batch):
+        return jax.vmap(one)((chosen, keys, batch))
+    rows = jnp.argsort(~chosen, stable=True)[:most]
+    changed = jax.vmap(one)((chosen[rows], keys[rows], batch[rows]))
+    return batch.at[rows].set(changed, unique_indices=True)
 
 
 def unfused(function: Callable[..., T], *arguments: Any) -> T:

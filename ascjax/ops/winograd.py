@@ -55,7 +55,15 @@ def _times(matrix: np.ndarray, x: Array) -> Array:
 
 
 def winograd_convolver(kernel: Float[Array, "kh kw in out"]) -> Convolver:
-    """Transforms the kernel once, and returns the function that applies it at stride 1."""
+    """Transforms the kernel once, and returns the function that applies it at stride 1.
+
+    For each tile, `y = A @ ((G @ kernel) * (B @ x))` with fixed matrices `A`, `G` and `B`. With
+    three taps, four outputs take six multiplications for each pair of channels, and not twelve.
+
+    >>> layer = winograd_convolver(jnp.ones((1, 3, 1, 1)))
+    >>> layer(jnp.array([1.0, 2.0, 3.0, 4.0]).reshape(1, 1, 4, 1)).ravel().round().tolist()
+    [3.0, 6.0, 9.0, 7.0]
+    """
     size, (inputs, outputs) = kernel.shape[:2], kernel.shape[2:]
     down, across = map(_tile, size)
     from_input, from_kernel, to_output = (

@@ -13,7 +13,13 @@ from jax.tree_util import Partial
 
 
 def bind(function: Callable[[Any, Any], Any], weights: Any, x: jax.ShapeDtypeStruct) -> Partial:
-    """`function(weights, ·)` as a pytree whose leaves are the work on `weights`, already done."""
+    """`function(weights, ·)` as a pytree whose leaves are the work on `weights`, already done.
+
+    >>> x = jax.ShapeDtypeStruct((), jnp.float32)
+    >>> bound = bind(lambda w, x: jnp.sqrt(w) * x, jnp.float32(9), x)
+    >>> [leaf.item() for leaf in jax.tree.leaves(bound)], bound(jnp.float32(2)).item()
+    ([3.0], 6.0)
+    """
     traced, result = jax.make_jaxpr(function, return_shape=True)(weights, x)
     whole = traced.jaxpr
     *weight_names, x_name = whole.invars
@@ -25,7 +31,7 @@ def bind(function: Callable[[Any, Any], Any], weights: Any, x: jax.ShapeDtypeStr
         elif not of_weights.isdisjoint(inputs):
             of_weights.update(equation.outvars)
             continue
-        later.append(equation)  # constants too, which are cheaper to compile in than to pass
+        later.append(equation)  # Constants too are cheaper to compile in than to pass.
     read = _names([*(atom for equation in later for atom in equation.invars), *whole.outvars])
     passed = [name for name in dict.fromkeys(read) if name in of_weights]
 

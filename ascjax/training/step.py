@@ -153,11 +153,20 @@ def train_steps(
     return jax.lax.scan(one, state, batches)
 
 
-class Programs(NamedTuple):
-    """`start(seed)` gives a state. `steps` is `train_steps` on every device, and donates its state.
+def sweep_steps(
+    learner: Learner, states: State, batches: list[Batch], constants: Constants, stop: Any
+) -> tuple[State, Float[Array, "sweeps steps"]]:
+    """`train_steps` for a stack of states, each with its batches and its `constants.sweep`."""
 
-    `sweeps` is the same for a stack of states, with a list of batches and a vector of sweeps.
-    """
+    def one(state: State, own: Batch, sweep: Array) -> tuple[State, Array]:
+        return train_steps(learner, state, own, constants._replace(sweep=sweep), stop)
+
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
+    return jax.vmap(one)(states, stacked, constants.sweep)
+
+
+class Programs(NamedTuple):
+    """`start(seed)` gives a state. The others run on every device, and donate their state."""
 
     start: Any
     steps: Any
@@ -166,17 +175,11 @@ class Programs(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def programs(learner: Learner) -> Programs:
-    steps = functools.partial(train_steps, learner)
-
-    def sweeps(states: State, batches: list[Batch], constants: Constants, stop: Any) -> Any:
-        stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
-        return jax.vmap(
-            lambda state, some, n: steps(state, some, constants._replace(sweep=n), stop)
-        )(states, stacked, constants.sweep)
-
     compiled = functools.partial(data_parallel, in_axes=(None, 0, None, None), donate=(0,))
     start = jax.jit(functools.partial(initial_state, learner))
-    return Programs(start, compiled(steps), compiled(sweeps))
+    return Programs(
+        start, *(compiled(functools.partial(f, learner)) for f in (train_steps, sweep_steps))
+    )
 
 
 def step_bytes(learner: Learner, state: State, batches: Batch, constants: Constants) -> int:

@@ -16,8 +16,9 @@ from ascjax.machine import backend
 from ascjax.ops.conv import convolve, plain_convolve
 from ascjax.ops.convolver import convolver
 from ascjax.ops.framing import frame
+from ascjax.ops.halving import halving_max_pool
 from ascjax.ops.moments import filtered_moments
-from ascjax.ops.pooling import halving_max_pool, pool, pool_with_moments
+from ascjax.ops.pooling import pool, pool_with_moments
 from ascjax.tracing import staging
 from tests.support import assert_close
 
