@@ -11,12 +11,14 @@ from tests.support import tiny, write_classes
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
-# Two devices on any machine, so that every training test also runs the data-parallel path.
-os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-jax.config.update("jax_num_cpu_devices", 2)
+# Two CPU devices on any machine, so that every training test also runs the data-parallel path.
+# With an empty JAX_PLATFORMS, the tests of kernels, front ends and networks run on an accelerator.
+CHOICES = {"jax_platforms": os.environ.get("JAX_PLATFORMS", "cpu"), "jax_num_cpu_devices": 2}
 # Compiling is most of the suite's time. This turns off LLVM's optimiser, and none of XLA's own.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-jax.config.update("jax_disable_most_optimizations", True)
+CHOICES["jax_disable_most_optimizations"] = CHOICES["jax_platforms"] == "cpu"
+for name, value in CHOICES.items():
+    os.environ[name.upper()] = str(value)  # Child processes read these.
+    jax.config.update(name, value)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -54,6 +54,7 @@ def jobs_of(stage: str, options: argparse.Namespace, overrides: list[str]) -> Jo
 def run_stage(jobs: Jobs, seconds: float, output: Path) -> list[list[str]]:
     # Several processes share the device, so none may take all of its memory at the start.
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment.setdefault("JAX_PLATFORMS", "")  # The tests would otherwise choose the CPU.
     start, running, rows = time.monotonic(), {}, []
     try:
         for name, arguments in jobs.items():

@@ -37,6 +37,7 @@ class Case:
 
     `step` is the bare train step; `resident` and `streamed` are `ascjax train` on files. `command`
     is `ascjax predict`, start-up included. It, `evaluate` and `prepare` take `batch` files.
+    `files` is prediction on `batch` files of one segment each.
     """
 
     work: str
@@ -58,7 +59,18 @@ class Case:
     def files(self) -> int:
         if self.work in ("resident", "streamed"):
             return 150
-        return self.batch if self.work in ("command", "evaluate", "prepare") else 0
+        return self.batch if self.work in ("command", "evaluate", "prepare", "files") else 0
+
+    def write_files(self, folder: Path) -> None:
+        """Noise as in the TAU clips, 24-bit stereo at 48 kHz, or for `files` short and mono."""
+        rng, audio = np.random.default_rng(0), self.config().audio
+        shape, rate, subtype = (FILE_SECONDS * FILE_RATE, 2), FILE_RATE, "PCM_24"
+        if self.work == "files":
+            shape, rate, subtype = (audio.segment_samples, 1), audio.sample_rate, "PCM_16"
+        for index in range(self.files):
+            (place := folder / str(index % CLASSES)).mkdir(parents=True, exist_ok=True)
+            noise = 0.01 * rng.standard_normal(shape, np.float32)
+            soundfile.write(place / f"{index}.wav", noise, rate, subtype)
 
     @property
     def items(self) -> int:
@@ -97,6 +109,8 @@ CASES = [
     Case("predict", "resnext", 32),
     Case("predict", "compact", 1),
     Case("predict", "compact", 128),
+    Case("files", "fusion", 100),
+    Case("files", "compact", 1000),
     Case("command", "fusion", 1),
     Case("command", "fusion", 40),
     Case("evaluate", "fusion", 20),
@@ -108,12 +122,3 @@ CASES = [
     Case("cqt", "resnext", 8, 3.7, 44_100),
     Case("prepare", "fusion", 200),
 ]
-
-
-def write_files(folder: Path, count: int) -> None:
-    """Noise in the format of the TAU clips: 24-bit stereo WAV at 48 kHz."""
-    rng = np.random.default_rng(0)
-    for index in range(count):
-        (place := folder / str(index % CLASSES)).mkdir(parents=True, exist_ok=True)
-        noise = 0.01 * rng.standard_normal((FILE_SECONDS * FILE_RATE, 2), np.float32)
-        soundfile.write(place / f"{index}.wav", noise, FILE_RATE, "PCM_24")

@@ -20,6 +20,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -29,7 +30,7 @@ from ascjax.machine import memory
 from ascjax.progress import say
 from ascjax.workflows.timing import median_seconds
 from tools import limits
-from tools.cases import CASES, Case, Contender, write_files
+from tools.cases import CASES, Case, Contender
 
 SIDES = ("ours", "peers")
 _HEADER = ["Work/recipe/batch", "Ours/s", "Peer/s", "Peer", "Ratio", "Range", "Of the limit"]
@@ -52,7 +53,8 @@ class Timing:
 
 
 def _warm_up(side: str, case: Case, folder: Path, compiled: bool) -> list[Timing]:
-    memory.keep_freed_memory()
+    if side == "peers":
+        memory.keep_freed_memory()  # Our side sets the same, as the command line does.
     timings = []
     for contender in importlib.import_module(f"tools.{side}").contenders(case, folder, compiled):
         start = time.perf_counter()
@@ -75,13 +77,13 @@ def measure(
     cases: list[Case], scratch: Path, options: argparse.Namespace
 ) -> dict[Case, dict[str, list[Timing]]]:
     """Compiles these rows all at once, and times each when the machine is quiet again."""
-    record = {}
+    record, folders = {}, {case: scratch / case.name.replace("/", "-") for case in cases}
+    for case, folder in folders.items():
+        case.write_files(folder / "audio")
     with contextlib.ExitStack() as stack:
         workers = {(case, side): stack.enter_context(_worker()) for case in cases for side in SIDES}
         warming = {
-            (case, side): worker.submit(
-                _warm_up, side, case, scratch / str(case.files), not options.no_compile
-            )
+            (case, side): worker.submit(_warm_up, side, case, folders[case], not options.no_compile)
             for (case, side), worker in workers.items()
         }
         errors = {job: error for job, future in warming.items() if (error := future.exception())}
@@ -118,6 +120,13 @@ def rows_of(case: Case, ours: list[Timing], peers: list[Timing], least: float) -
     return rows
 
 
+def _as_json(record: dict[Case, dict[str, list[Timing]]]) -> dict[str, Any]:
+    return {
+        case.name: {side: list(map(asdict, timings)) for side, timings in sides.items()}
+        for case, sides in record.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"])
@@ -133,18 +142,14 @@ def main() -> None:
         parser.error(f"no row matches; the rows are {', '.join(case.name for case in CASES)}")
     record = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for count in {case.files for case in cases}:
-            write_files(Path(scratch, str(count), "audio"), count)
         for wave in [cases] if options.compile_at_once else [[case] for case in cases]:
             record |= measure(wave, Path(scratch), options)
+            if options.output:  # A run that is stopped keeps the rows that it has finished.
+                files.write_json(options.output, {"rows": _as_json(record)})
     with _worker() as worker:
         most = worker.submit(limits.ceilings).result()
     if options.output:
-        measured = {
-            case.name: {side: list(map(asdict, timings)) for side, timings in sides.items()}
-            for case, sides in record.items()
-        }
-        files.write_json(options.output, {"ceilings": most, "rows": measured})
+        files.write_json(options.output, {"ceilings": most, "rows": _as_json(record)})
     rows = []
     for case, sides in record.items():
         least = limits.least_seconds(case, most["flops"], most["bytes"])

@@ -13,18 +13,18 @@ import numpy as np
 import ascjax
 from ascjax import Config, files, frontends
 from ascjax.data.layouts import load_dataset
-from ascjax.data.store import Store
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.saved import SavedModel, save_model
 from ascjax.machine import backend, runtime
 from ascjax.machine.program_cache import cache_compilations
 from ascjax.training.examples import training_examples
-from ascjax.training.feed import Examples, Feed
+from ascjax.training.feed import Feed
 from ascjax.training.prepare import prepare
 from ascjax.training.range_test import run_range_test
 from ascjax.training.step import learner_of, starting_state
 from ascjax.workflows.benchmark import BareStep, random_batch
 from tools.cases import CLASSES, SWEEP_STEPS, SWEEPS, Case, Contender, Contenders
+from tools.host import stand_in_examples
 
 NOTHING = np.zeros(0, np.int64)
 
@@ -64,10 +64,8 @@ def _on_files(case: Case, config: Config, folder: Path) -> Any:
 
 def _range_test(case: Case, config: Config, folder: Path) -> Any:
     short = {"range_test.sweeps": SWEEPS, "range_test.steps": SWEEP_STEPS}
-    config, rows = config.override(short | {"range_test.max_rate": 0.01}), np.arange(case.batch)
-    pcm, gains, _, takes_response, _ = jax.tree.map(lambda x: x[0, 0], random_batch(config, 1))
-    store = Store(pcm, rows, gains, NOTHING, NOTHING, NOTHING, NOTHING, {})
-    examples = Examples(store, rows, rows, rows[:, None] % CLASSES, CLASSES, takes_response)
+    config = config.override(short | {"range_test.max_rate": 0.01})
+    examples = stand_in_examples(random_batch(config, 1).pcm[0, 0], CLASSES)
     feed = Feed(examples, "auto", runtime.devices_for(case.batch))
     start = starting_state(learner := learner_of(config, CLASSES), 0, case.batch)
     search = learner, config.range_test, start, feed, 0, case.batch, None
@@ -83,6 +81,11 @@ def _predict(case: Case, config: Config, folder: Path) -> Any:
     """Through the public API, from host memory to probabilities."""
     audio, rate = case.audio().ravel(), config.audio.sample_rate
     return functools.partial(Classifier([_model(config)]).predict, audio, rate)
+
+
+def _predict_files(case: Case, config: Config, folder: Path) -> Any:
+    paths = sorted((folder / "audio").rglob("*.wav"))
+    return functools.partial(Classifier([_model(config)]).predict_many, paths)
 
 
 def _predict_command(case: Case, config: Config, folder: Path) -> Any:
@@ -123,6 +126,7 @@ _WORK = {
     "streamed": _on_files,
     "range": _range_test,
     "predict": _predict,
+    "files": _predict_files,
     "command": _predict_command,
     "evaluate": _evaluate,
     "mel": _front_end,

@@ -5,14 +5,17 @@ start from audio in the host's memory.
 """
 
 import functools
+import io
 import itertools
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import librosa
 import numpy as np
+import onnxruntime
+import soundfile
 import torch
 from nnAudio import features as nnaudio
 from torch import Tensor
@@ -24,6 +27,7 @@ from tools.torch_predict import DEVICE, classifier, log_mel
 
 LAST = {"memory_format": torch.channels_last}
 OWN_PRECISION = "bfloat16" if DEVICE == "cuda" else "float32"  # as ours defaults to
+_FILES_IN_A_BATCH = 20
 
 
 class Pending:
@@ -41,6 +45,8 @@ def contenders(case: Case, folder: Path, compiled: bool) -> Contenders:
         yield Contender("librosa", "float32", functools.partial(prepare, audio))
     elif case.work in ("mel", "cqt"):
         yield from front_ends(case, config)
+    elif case.work in ("predict", "files"):
+        yield from predictors(case, config, audio, compiled)
     elif case.work == "evaluate":
         yield Contender(
             "PyTorch script", OWN_PRECISION, functools.partial(classifier(config), audio)
@@ -59,7 +65,7 @@ def networks(case: Case, config: Config, compiled: bool) -> Contenders:
         precisions.add("bfloat16")
     for compiles, precision in itertools.product(sorted({False, compiled}), sorted(precisions)):
         name = "torch.compile" if compiles else "PyTorch eager"
-        step = network(case, config, compiles, precision, live=not case.trains)
+        step = network(case, config, compiles, precision, live=False)
         yield Contender(name, precision, waited_for(case, step))
         if DEVICE == "cuda" and case.work in ("step", "resident", "streamed"):
             yield Contender(name, f"{precision}, as a CUDA graph", waited_for(case, captured(step)))
@@ -67,6 +73,53 @@ def networks(case: Case, config: Config, compiled: bool) -> Contenders:
         name = "nnAudio + eager" if case.recipe == "resnext" else "torch.stft + eager"
         step = network(case, config, False, OWN_PRECISION, live=True)
         yield Contender(name, "with front end", waited_for(case, step))
+
+
+def predictors(case: Case, config: Config, folder: Path, compiled: bool) -> Contenders:
+    """PyTorch, and on a CPU ONNX Runtime on the same network, each behind PyTorch's front end."""
+    model = torch_models.build(config, CLASSES).to(DEVICE, **LAST).eval()
+    front_end, paths = spectrograms(config), sorted(folder.rglob("*.wav"))
+    audio = case.audio()[: _FILES_IN_A_BATCH if paths else None]
+
+    def batches() -> Iterator[np.ndarray]:
+        if not paths:
+            yield audio
+        for first in range(0, len(paths), _FILES_IN_A_BATCH):
+            some = paths[first : first + _FILES_IN_A_BATCH]
+            yield np.stack([soundfile.read(path, dtype="float32")[0] for path in some])
+
+    @torch.inference_mode()
+    def predict(logits_of: Callable[..., Tensor]) -> None:
+        for batch in batches():
+            images = front_end(samples := torch.from_numpy(batch).to(DEVICE))
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=OWN_PRECISION == "bfloat16"):
+                logits_of(samples, *images).float().softmax(1).cpu()
+
+    runners = {"PyTorch eager": model} | (
+        {"torch.compile": torch.compile(model)} if compiled else {}
+    )
+    if DEVICE == "cpu":
+        example = torch.from_numpy(audio)
+        runners["ONNX Runtime"] = onnx_runner(model, (example, *front_end(example)))
+    for name, runner in runners.items():
+        yield Contender(name, OWN_PRECISION, functools.partial(predict, runner))
+
+
+def onnx_runner(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+    file, names = io.BytesIO(), [f"input{index}" for index in range(len(inputs))]
+    torch.onnx.export(model, inputs, file, input_names=names, dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would otherwise spin on the cores while PyTorch computes the front end.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
+
+    def run(*tensors: Tensor) -> Tensor:
+        given = dict(zip(names, tensors, strict=True))
+        feed = {x.name: given[x.name].contiguous().numpy() for x in session.get_inputs()}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
 
 
 def waited_for(case: Case, step: Callable[[], None]) -> Callable[[], Pending]:
@@ -109,10 +162,9 @@ def network(
     case: Case, config: Config, compiles: bool, precision: str, live: bool
 ) -> Callable[[], None]:
     """With `live`, the spectrograms are made inside the step, as ours are."""
-    model = torch_models.build(config, CLASSES).to(DEVICE, **LAST).train(case.trains)
+    model = torch_models.build(config, CLASSES).to(DEVICE, **LAST)
     run = torch.compile(model) if compiles else model
-    on_host, front_end = torch.from_numpy(case.audio()), spectrograms(config)
-    resident = on_host.to(DEVICE)
+    resident, front_end = torch.from_numpy(case.audio()).to(DEVICE), spectrograms(config)
     labels, ready = torch.randint(CLASSES, (case.batch,), device=DEVICE), front_end(resident)
     optimizer: torch.optim.Optimizer
     if config.train.optimizer == "adam":
@@ -121,15 +173,10 @@ def network(
     else:
         optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
 
-    @torch.inference_mode(not case.trains)
     def step() -> None:
-        audio = resident if case.trains else on_host.to(DEVICE)
-        images = front_end(audio) if live else ready
+        images = front_end(resident) if live else ready
         with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bfloat16"):
-            logits = run(audio, *images).float()
-        if not case.trains:
-            logits.softmax(1).cpu()
-            return
+            logits = run(resident, *images).float()
         optimizer.zero_grad()
         (loss := torch.nn.functional.cross_entropy(logits, labels)).backward()
         optimizer.step()

@@ -44,6 +44,15 @@ class Sinc(nn.Module):
         return functional.conv2d(x, taps[:, None, None], padding=(0, 125))
 
 
+class FourBins(nn.Module):
+    """Adaptive average pooling to (1, 4), in a form that ONNX can hold at any width."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        frames = int(x.shape[3])
+        bins = [x[..., i * frames // 4 : math.ceil((i + 1) * frames / 4)] for i in range(4)]
+        return torch.stack([part.mean((2, 3)) for part in bins], dim=2).flatten(1)
+
+
 class Branch(nn.Sequential):
     def __init__(self, config: Config, waveform: bool) -> None:
         super().__init__()
@@ -57,7 +66,7 @@ class Branch(nn.Sequential):
             pool = (1, config.model.waveform_pool) if waveform else 2
             self.add_module(f"block{index}", block(conv, width, pool))
             inputs = width
-        self.add_module("latent", nn.Sequential(nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten()))
+        self.add_module("latent", FourBins())
 
 
 class Fusion(nn.Module):
@@ -133,7 +142,7 @@ class ResNeXt(nn.Module):
 
 def band_means(x: Tensor, most: int) -> Tensor:
     """(batch, channels, bins) to (batch, bands, channels), for a power of two of bins."""
-    return x.transpose(1, 2).unflatten(1, (math.gcd(x.shape[2], most), -1)).mean(2)
+    return x.transpose(1, 2).unflatten(1, (math.gcd(int(x.shape[2]), most), -1)).mean(2)
 
 
 class Modulations(nn.Module):
@@ -149,7 +158,7 @@ class Modulations(nn.Module):
         for conv, norm in self.children():
             y = functional.conv2d(x, conv.weight, padding=1)
             parts.append((band_means((y * y).mean(3), self.bands) + 1e-3).log())
-            window = min(self.pool[0], y.shape[2]), min(self.pool[1], y.shape[3])
+            window = min(self.pool[0], int(y.shape[2])), min(self.pool[1], int(y.shape[3]))
             x = functional.leaky_relu(
                 functional.max_pool2d(norm(y + conv.bias[:, None, None]), window)
             )

@@ -106,12 +106,8 @@ def _reduce(y: Array, sign: Array, window: Pair, bands: int) -> tuple[Pooled, Ar
 def _band_moments(y: Array, bands: int) -> Pooled:
     if not bands:
         return ()
-    batch, height, width, channels = y.shape
-    # A few channels do not fill a CPU's vectors, so whole rows are added up first.
-    columns = width if backend.on_cpu() and channels < 32 and height > bands else 1
-    wide = y.astype(backend.wide_dtype(y.dtype)).reshape(batch * bands, -1, columns * channels)
-    sums = (x.mean(1).reshape(batch, bands, columns, channels) for x in (wide, wide * wide))
-    return tuple(x.mean(2) for x in sums)
+    wide = y.astype(backend.wide_dtype(y.dtype)).reshape(y.shape[0] * bands, -1, y.shape[-1])
+    return tuple(x.mean(1).reshape(y.shape[0], bands, -1) for x in (wide, wide * wide))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))

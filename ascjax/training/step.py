@@ -1,6 +1,7 @@
 """One compiled step: augmentation, front end, network, loss and update."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -175,10 +176,14 @@ class Programs(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def programs(learner: Learner) -> Programs:
+    def bound(function: Callable[..., Any]) -> Any:
+        partial: Any = functools.partial(function, learner)
+        partial.__name__ = function.__name__  # Profiles and the compilation cache show it.
+        return partial
+
     compiled = functools.partial(data_parallel, in_axes=(None, 0, None, None), donate=(0,))
-    start = jax.jit(functools.partial(initial_state, learner))
     return Programs(
-        start, *(compiled(functools.partial(f, learner)) for f in (train_steps, sweep_steps))
+        jax.jit(bound(initial_state)), *map(compiled, map(bound, (train_steps, sweep_steps)))
     )
 
 

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from ascjax.cores import largest_divisor
 from ascjax.frontends import learnable
 from ascjax.machine import backend
+from ascjax.ops import scheduling
 from ascjax.ops.conv import convolve, plain_convolve
 from ascjax.ops.convolver import convolver
+from ascjax.ops.direct import pool_directly
 from ascjax.ops.framing import frame
 from ascjax.ops.halving import halving_max_pool
 from ascjax.ops.moments import filtered_moments
@@ -199,4 +201,29 @@ def test_mixed_precision_filter_gradients_match_float32():
     def gradient(dtype):
         return jax.jit(jax.grad(lambda k: (convolver(k, dtype, 200)(x) * weights).sum()))(kernel)
 
-    assert_close(gradient(jnp.bfloat16), np.asarray(gradient(jnp.float32)), 1e-4)
+    with backend.target("cuda"):
+        mixed = gradient(jnp.bfloat16)
+    assert_close(mixed, np.asarray(gradient(jnp.float32)), 1e-4)
+
+
+@few
+@given(height=st.integers(2, 9), width=st.integers(3, 12))
+def test_pooling_directly(height, width):
+    bands, sign = largest_divisor(height, 3), np.array([1.0, -1.0])
+    with backend.target("cuda"):
+        assert_same_function(
+            lambda x, k: pool_directly(x, k, sign, (2, 3), bands, jnp.float64),
+            lambda x, k: plain_pool(sum_over_taps(x, k), sign, (2, 3), bands),
+            (2, height, width, 1),
+            (3, 3, 1, 2),
+        )
+
+
+def test_an_accelerator_changes_the_chosen_examples_and_computes_few_others():
+    chosen, x = np.random.default_rng(0).random(64) < 0.1, jnp.arange(64.0)
+    with backend.target("cuda"):
+        run = jax.jit(
+            lambda c, x: scheduling.where_chosen(c, 0.1, lambda k, v: k + jnp.sin(v), x, x)
+        )
+        np.testing.assert_allclose(run(chosen, x), np.where(chosen, x + np.sin(x), x), rtol=1e-6)
+        assert "f32[20] = sin" in str(jax.make_jaxpr(run)(chosen, x))

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,7 +14,7 @@ import ascjax
 from ascjax import UserError
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.inference.saved import load_model
-from ascjax.machine import backend, runtime
+from ascjax.machine import runtime
 from ascjax.training import workdir
 from tests.support import RATE, TESTS, tiny, tone, write, write_classes
 
@@ -238,26 +237,6 @@ def test_a_run_too_large_for_the_memory_is_refused(tones, tmp_path, monkeypatch)
     ):
         with pytest.raises(UserError, match=f"Lower .*{name}"):
             ascjax.train(tiny(**changes), tones, tmp_path)
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-3), ("mixed", 0.08)])
-def test_the_accelerators_path_trains_and_predicts_as_the_cpus_does(
-    precision, tolerance, trained, tones, tmp_path
-):
-    """Their formulas, resident audio, several steps in flight and padded batches."""
-    with backend.target("cuda"):
-        ascjax.train(tiny(train__precision=precision), tones, tmp_path)
-        ours = ascjax.load(tmp_path).predict(tone(600), RATE)
-    expected = ascjax.load(trained).predict(tone(600), RATE)
-    np.testing.assert_allclose(ours.probabilities, expected.probabilities, atol=tolerance)
-    losses = [[line["train_loss"] for line in history(run)] for run in (tmp_path, trained)]
-    np.testing.assert_allclose(*losses, atol=tolerance)
-
-
-def test_accelerators_refuse_a_batch_that_does_not_divide(monkeypatch):
-    monkeypatch.setattr(jax, "local_device_count", lambda: 2)
-    with backend.target("cuda"), pytest.raises(UserError, match="batch_size=12"):
-        runtime.devices_for(11)
 
 
 def test_arrays_and_a_data_frame_train_and_score_as_the_files_do(trained, tones, tmp_path):
