@@ -10,8 +10,8 @@ import importlib
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -164,8 +164,11 @@ def _checked_name(name: str) -> str:
 
 
 def _register(kind: Kind, name: str, build: F, **options: Any) -> F:
-    if kind == "network" and not hasattr(build, "init_with_output"):
+    module: Any = build
+    if kind == "network" and not hasattr(module, "init_with_output"):
         raise UserError(f"The network {name!r} must be a subclass of flax.linen.Module.")
+    if kind == "network" and "train" not in inspect.signature(module.__call__).parameters:
+        raise UserError(f"The network {name!r} needs the method __call__(self, views, train).")
     settings, needs = _signature(kind, name, build)
     if options.get("has_chance"):
         settings = {name: Setting(Probability, 0.0)} | settings
@@ -208,7 +211,7 @@ def _signature(kind: Kind, name: str, build: Any) -> tuple[dict[str, Setting], t
     scope = vars(sys.modules[build.__module__]) if build.__module__ in sys.modules else {}
     settings, needs = {}, []
     for parameter in parameters:
-        default, hint = parameter.default, parameter.annotation
+        default = parameter.default
         if parameter.name in CONTEXT[kind]:
             needs.append(parameter.name)
         elif default is parameter.empty:
@@ -217,11 +220,14 @@ def _signature(kind: Kind, name: str, build: Any) -> tuple[dict[str, Setting], t
                 f"setting. Without one, it must be one of: {listing(CONTEXT[kind])}."
             )
         elif _is_plain(default) and not (kind == "network" and parameter.name in _RESERVED):
-            hint = _type_of(default) if hint in (parameter.empty, Any) else hint
-            settings[parameter.name] = Setting(_evaluated(hint, scope), default)
+            hint = _evaluated(parameter.annotation, scope)
+            hint = _type_of(default) if hint in _VAGUE else hint
+            settings[parameter.name] = Setting(hint, default)
     return settings, tuple(needs)
 
 
+# These annotations say less than a default does.
+_VAGUE = (inspect.Parameter.empty, Any, tuple, list, typing.Tuple, typing.Sequence, Sequence)  # noqa: UP006
 _RESERVED = ("name", "parent", "architecture")  # Flax owns the first two.
 
 
@@ -251,11 +257,22 @@ def registered(kind: Kind) -> Mapping[str, Component]:
     return _registry[kind]
 
 
+def forget_traces() -> None:
+    """Has users' components traced afresh, since in a notebook what they call may have changed.
+
+    Compiled programs are found by their components' identities, so copies find none.
+    """
+    for found in _registry.values():
+        found |= {name: replace(x) for name, x in found.items() if not x.is_shipped}
+
+
 def run_file(path: files.PathLike) -> dict[str, Any]:
-    """Runs a recipe or a plugin as a module, and returns the names that it defines."""
+    """Runs a recipe or a plugin, which may import its neighbours, and returns its names."""
     path = Path(path).expanduser().resolve()
     name = f"_ascjax_file_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
     module = sys.modules[name] = type(sys)(name)  # Dataclasses look their module up by name.
     module.__file__ = str(path)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return vars(module)

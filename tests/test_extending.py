@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import flax.linen as nn
@@ -120,7 +121,7 @@ def test_mixed_precision_reaches_stock_layers_but_not_the_first_or_the_head():
         text = str(jax.make_jaxpr(network.apply)(network.shapes(), views))
         return re.findall(r"(\w+)\[[\d,]*\] = (?:dot_general|conv_general)", text)
 
-    assert products("attention", "mixed") == ["bf16"] * 9 + ["f32"]
+    assert products("attention", "mixed") == ["bf16"] * 4 + ["f32"] * 2 + ["bf16"] * 3 + ["f32"]
     assert products("attention", "float32") == ["f32"] * 10
     assert products("mine", "mixed") == ["f32", "f32"]
 
@@ -217,6 +218,13 @@ def test_onnx_covers_ordinary_layers_names_what_it_lacks_and_takes_a_rule(tmp_pa
         ("views.spectrogram", "views.spectogram", "Did you mean 'spectrogram'"),
         ('= "tiny"', '= "tiny"; config.model.widht = 3', "Did you mean 'model.width'"),
         ('= "tiny"', '= "tiny"; config.model.width = "wide"', "config.model.width: Expected `int`"),
+        ("views, train: bool", "views, training=False", r"__call__\(self, views, train\)"),
+        ("return nn.Dense(self.classes)(x)", "return nn.Dense(self.classes)(x), 0.1", "embedding"),
+        (
+            "        x = nn.max",
+            "        self.sow('losses', 'l', x.sum()); x = nn.max",
+            "losses/l is a tuple",
+        ),
         ("nn.gelu", "nn.gelo", "line 13 gave AttributeError"),
         ("nn.Dense(self.classes)", "nn.Dense(7)", r"logits shaped \(batch, classes\)"),
     ],
@@ -232,3 +240,59 @@ def test_two_files_cannot_give_one_name_two_meanings():
     ascjax.recipe("mine.py")
     with pytest.raises(UserError, match="'tiny' is already defined by .*mine.py"):
         ascjax.recipe("copy.py")
+
+
+STYLES = """
+from __future__ import annotations
+
+from typing import Any, Tuple
+
+import ascjax
+import flax.linen as nn
+import neighbour
+
+
+class Layer(nn.Module):
+    train: bool
+
+    @nn.compact
+    def __call__(self, x, _):
+        calls = self.variable("counts", "calls", lambda: 0 * x.sum())
+        if self.train:
+            calls.value += 1
+        y = nn.BatchNorm(use_running_average=not self.train)(nn.Dense(4)(x))
+        return neighbour.activation(y), None
+
+
+@ascjax.network("styles")
+class Styles(nn.Module):
+    classes: int
+    size: Tuple[int] = (3, 3)
+    window: tuple = (2, 2)
+    flag: Any = None
+
+    @nn.compact
+    def __call__(self, views, train):
+        x = nn.WeightNorm(nn.Conv(4, self.size))(views.spectrogram / 10)
+        stacked = dict.fromkeys(["params", "batch_stats", "counts"], 0)
+        axes = {"variable_axes": stacked, "split_rngs": {"params": True}, "length": 2}
+        x, _ = nn.scan(Layer, **axes)(train, name="stack")(x, None)
+        return nn.remat(nn.Dense)(self.classes)(x.mean(2).reshape(len(x), -1))
+"""
+
+
+def test_other_styles_of_flax_train_load_and_notice_a_changed_helper(tones, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "neighbour", raising=False)
+    Path("neighbour.py").write_text("from flax.linen import relu as activation")
+    Path("styles.py").write_text(STYLES)
+    recipes.load_plugin("styles.py")
+    changes = {"model.architecture": "styles", "model.window": "5,5", "model.flag": "false"}
+    config = config_of("mine", train__freeze="stack", train__precision="mixed", train__epochs=1)
+    ascjax.train(config.override(changes), tones, "run")
+    (model,) = ascjax.load("run").members
+    assert (model.config.model.window, model.config.model.flag) == ((5, 5), False)
+    assert not model.variables["counts"]["stack"]["calls"].any()
+    sys.modules["neighbour"].activation = nn.elu
+    with pytest.raises(UserError, match="trained with other code"):
+        ascjax.load("run")

@@ -137,7 +137,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="a JSON file for every measurement")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share a GPU.
-    cases = [c for c in CASES if any(fnmatch.fnmatch(c.name, x) for x in options.patterns)]
+    matches = (c for x in options.patterns for c in CASES if fnmatch.fnmatch(c.name, x))
+    cases = list(dict.fromkeys(matches))
     if not cases:
         parser.error(f"no row matches; the rows are {', '.join(case.name for case in CASES)}")
     record = {}

@@ -1,5 +1,7 @@
 """Turns what users type, or what JSON holds, into the values that a setting's type asks for."""
 
+import ast
+import contextlib
 from typing import Any
 
 import msgspec
@@ -7,11 +9,16 @@ import msgspec
 from ascjax.components import Setting
 from ascjax.errors import UserError
 
+_LITERALS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+
 
 def converted(name: str, value: Any, setting: Setting, is_typed: bool) -> Any:
     """Text that `is_typed` by a user may also stand for None, a tuple or a number such as .5."""
-    if value is setting.default:
-        return value
+    if value is setting.default or repr(_hashable(value)) == repr(setting.default):
+        return setting.default  # A run that began with a default must load, whatever its type says.
+    if setting.type is Any and is_typed and isinstance(value, str):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return _hashable(ast.literal_eval(_LITERALS.get(value.lower(), value)))
     readings = _readings(value) if is_typed and isinstance(value, str) else [value]
     problems = []
     for reading in readings:

@@ -15,6 +15,8 @@ from ascjax.data.manifest import as_clips, listed_dataset
 from ascjax.data.recording import InMemory
 from ascjax.errors import UserError, listing
 
+_NOT_ONE_HOT = "Give each clip its label or its list of labels, and not a row of zeros and ones."
+
 
 def from_arrays(
     audio: Iterable[ArrayLike], labels: Sequence[Any], sample_rate: int, **columns: Sequence[Any]
@@ -28,7 +30,7 @@ def from_arrays(
     if not clips or clips[0].ndim == 0:
         raise UserError("from_arrays takes a list of clips, or an array with a row for each clip.")
     if getattr(labels, "ndim", 1) > 1:
-        raise UserError("Give from_arrays each clip's label or list of labels, not one-hot rows.")
+        raise UserError(_NOT_ONE_HOT)
     given = {"label": list(labels)} | {name: list(values) for name, values in columns.items()}
     if wrong := [f"{name} has {len(x):,}" for name, x in given.items() if len(x) != len(clips)]:
         raise UserError(f"There are {len(clips):,} clips, but {listing(wrong)}.")
@@ -53,8 +55,18 @@ def _listed(frame: pd.DataFrame, name: str) -> Dataset:
     if repeated := {column for column in header if header.count(column) > 1}:
         raise UserError(f"The {name} has more than one column named {listing(repeated)}.")
     texts = {column: list(map(_text, frame.iloc[:, i])) for i, column in enumerate(header)}
+    if "label" in header and _is_one_hot(frame.iloc[:, header.index("label")]):
+        raise UserError(_NOT_ONE_HOT)
     clips = as_clips(Path(name), pd.DataFrame(texts, dtype=object))
     return dataclasses.replace(listed_dataset(Path(name), clips), root=Path.cwd())
+
+
+def _is_one_hot(labels: pd.Series) -> bool:
+    """Whether every label is a row of one length, whose numbers lie from 0 to 1."""
+    if not all(np.ndim(label) == 1 for label in labels) or len(set(map(len, labels))) > 1:
+        return False
+    rows = np.array(labels.tolist())
+    return rows.shape[1] > 1 and rows.dtype.kind in "biuf" and 0 <= rows.min() <= rows.max() <= 1
 
 
 def _text(value: Any) -> str:

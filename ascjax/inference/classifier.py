@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ascjax import files, progress
+from ascjax import components, files, progress
 from ascjax.data import segments, silence
 from ascjax.data.clips import Clip
 from ascjax.data.recording import BadAudioError, InMemory
@@ -212,5 +212,6 @@ def load(
     `without` removes the "waveform" or the "spectrogram" branch of a fusion model.
     """
     paths = [models] if isinstance(models, str | os.PathLike) else models
+    components.forget_traces()
     cache_compilations(files.cache_root(cache_dir))
     return Classifier([load_model(path) for path in paths], without)

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,7 @@ def save_model(model: SavedModel, folder: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)  # left by a killed save
     weights = {
         name: _rounded(name, array, model.config)
-        for name, array in flatten_dict(model.variables, sep="/").items()
+        for name, array in _by_name(model.variables).items()
     }
     contents = [safetensors.numpy.save(x) for x in (weights, {"fingerprints": model.seen})]
     for name, content in zip(_ARRAY_FILES, contents, strict=True):
@@ -82,9 +83,15 @@ def _checksum(description: dict[str, Any], contents: list[bytes]) -> str:
 
 def as_stored(variables: Variables, config: Config) -> Variables:
     """The weights as they will be after saving and loading."""
-    flat = flatten_dict(variables, sep="/").items()
+    flat = _by_name(variables).items()
     rounded = {name: _rounded(name, x, config) for name, x in flat}
     return _widened(rounded)
+
+
+def _by_name(variables: Variables) -> dict[str, Any]:
+    """A slash joins the steps of a path, so one that is within a step is escaped."""
+    flat = flatten_dict(variables).items()
+    return {"/".join(quote(step, safe="") for step in path): x for path, x in flat}
 
 
 def _rounded(name: str, array: Any, config: Config) -> np.ndarray:
@@ -99,7 +106,7 @@ def _widened(weights: dict[str, np.ndarray]) -> Variables:
     wide = {
         name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in weights.items()
     }
-    return unflatten_dict(wide, "/")
+    return unflatten_dict({tuple(map(unquote, name.split("/"))): x for name, x in wide.items()})
 
 
 def load_model(path: files.PathLike) -> SavedModel:

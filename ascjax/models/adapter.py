@@ -5,18 +5,21 @@ and whatever the network has set for itself, such as a layer's `dtype`, is left 
 """
 
 import fnmatch
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array
 
 from ascjax import layers
 from ascjax.machine.parallel import Shard
 
+_ENTRIES = ("__call__", "with_moments", "with_energies")  # These methods run a layer.
 _OWN_CONVOLUTIONS = (
     layers.Conv,
     layers.PooledBlock,
@@ -25,8 +28,7 @@ _OWN_CONVOLUTIONS = (
     layers.Gabor,
     layers.GaborBlock,
 )
-_STOCK_CONVOLUTIONS = nn.Conv, nn.ConvLocal, nn.ConvTranspose
-_STOCK_PRODUCTS = nn.Dense, nn.DenseGeneral, nn.Einsum
+_STOCK_PRODUCTS = nn.Conv, nn.ConvLocal, nn.ConvTranspose, nn.Dense, nn.DenseGeneral, nn.Einsum
 
 
 def is_within(path: Sequence[str], patterns: Sequence[str]) -> bool:
@@ -37,28 +39,34 @@ def is_within(path: Sequence[str], patterns: Sequence[str]) -> bool:
 
 @dataclass
 class Adapter:
-    """An interceptor for `nn.intercept_methods`. `head_input` is what the last dense layer took."""
+    """An interceptor for `nn.intercept_methods`. `head_input` is what the output layer took."""
 
     is_mixed: bool
     shard: Shard
     frozen: tuple[str, ...]
+    classes: int
     head_input: Array | None = None
+    _trace: Any = field(default_factory=get_opaque_trace_state)
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
-        if context.method_name == "setup":
+        if context.method_name not in _ENTRIES:
             return call(*args, **kwargs)
-        x = next(iter((*args, *kwargs.values())), None)
-        if isinstance(module, nn.Dense | layers.Dense):
+        x: Any = next(iter((*args, *kwargs.values())), None)
+        is_output = isinstance(module, nn.Dense | layers.Dense) and module.features == self.classes
+        # A value from inside a scan or a remat cannot be taken out of it.
+        if is_output and get_opaque_trace_state() == self._trace:
             self.head_input = x
         if isinstance(module, nn.BatchNorm | layers.BatchNorm):
             _default(module, "axis_name", self.shard.axis_name)
             if is_within(module.path, self.frozen):
                 return _frozen_norm(module, call, args, kwargs)
-        elif isinstance(module, nn.Dropout) and context.method_name == "__call__":
+        elif isinstance(module, nn.Dropout):
             return self._dropout(module, call, *args, **kwargs)
-        elif self.is_mixed:
-            _mix(module, x)
+        elif self.is_mixed and isinstance(module, _OWN_CONVOLUTIONS):
+            _default(module, "dtype", jnp.bfloat16)  # A first layer keeps its input's precision.
+        elif self.is_mixed and isinstance(module, _STOCK_PRODUCTS) and module.dtype is None:
+            return _mixed(module, x, functools.partial(call, *args, **kwargs))
         return call(*args, **kwargs)
 
     def _dropout(
@@ -92,16 +100,16 @@ def _frozen_norm(module: nn.Module, call: Callable[..., Array], args: Any, kwarg
     return call(*args[:1], **{k: x for k, x in kwargs.items() if k != "use_running_average"})
 
 
-def _mix(module: nn.Module, x: Any) -> None:
-    """Puts the costly products in bfloat16.
+def _mixed(module: nn.Module, x: Array, call: Callable[[], Array]) -> Array:
+    """Runs a stock layer's product in bfloat16, and gives the float32 that the network expects.
 
-    A stock first layer stays in float32, because rounding audio to 8 bits buries its quiet bands.
-    So does the head, which costs little. Our own first layers keep their input's precision anyway.
+    A first layer stays in float32, because rounding audio to 8 bits buries its quiet bands. So does
+    the head, which costs little.
     """
-    if isinstance(module, _OWN_CONVOLUTIONS):
-        _default(module, "dtype", jnp.bfloat16)
-    elif isinstance(module, _STOCK_CONVOLUTIONS + _STOCK_PRODUCTS):
-        if x.shape[-1] > 2 and x.ndim > 2:
-            _default(module, "dtype", jnp.bfloat16)
-        if module.dtype != jnp.bfloat16:
-            _default(module, "precision", "highest")
+    if x.shape[-1] <= 2 or x.ndim <= 2:
+        _default(module, "precision", "highest")
+        return call()
+    object.__setattr__(module, "dtype", jnp.bfloat16)
+    result = call()
+    object.__setattr__(module, "dtype", None)  # The layer may be called again.
+    return result.astype(jnp.float32)

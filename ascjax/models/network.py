@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ascjax.components import Part
@@ -17,7 +17,7 @@ from ascjax.errors import UserError, suggestion
 from ascjax.frontends.views import Views, computed
 from ascjax.machine import backend
 from ascjax.machine.parallel import WHOLE, Shard
-from ascjax.models.adapter import Adapter
+from ascjax.models.adapter import Adapter, is_within
 
 Variables = dict[str, Any]  # Flax's collections, such as "params" and "batch_stats".
 Weights = dict[tuple[str, ...], np.ndarray]  # The same, by path.
@@ -56,6 +56,12 @@ class Network:
         variables = dict(self.module.init(key, views, train=False))
         if not variables.get("params"):
             raise UserError(f"The network {self.part.name!r} has no parameters to train.")
+        for path, value in flatten_dict(variables).items():
+            if not hasattr(value, "dtype"):
+                raise UserError(
+                    f"Each of a network's variables must be one array, but {'/'.join(path)} is a "
+                    f"{type(value).__name__}. What a network sows is not added to its loss."
+                )
         return variables
 
     def shapes(self) -> Variables:
@@ -72,7 +78,7 @@ class Network:
     ) -> tuple[Outputs, Variables]:
         """The outputs, and the new state. A `key`, for dropout, means that this is training."""
         is_mixed = backend.compute_dtype(self.precision) == jnp.bfloat16
-        adapter, train = Adapter(is_mixed, shard, self.frozen), key is not None
+        adapter, train = Adapter(is_mixed, shard, self.frozen, self.classes), key is not None
         # A layer that asks for a stream that is not here draws from "params".
         keys: Any = None if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         mutable = [name for name in variables if train and name != "params"]
@@ -81,18 +87,25 @@ class Network:
             result, state = self.module.apply(
                 variables, views, train=train, rngs=keys, mutable=mutable
             )
-        return self._outputs(result, adapter.head_input, views), dict(state)
+        before = flatten_dict(variables)
+        after = {
+            path: before[path] if is_within(path[1:], self.frozen) else x
+            for path, x in flatten_dict(state).items()
+        }
+        return self._outputs(result, adapter.head_input, views), unflatten_dict(after)
 
-    def _outputs(self, result: Any, head_input: Array | None, views: Views) -> Outputs:
-        logits, embedding = result if isinstance(result, tuple) else (result, head_input)
+    def _outputs(self, result: Any, head_input: Any, views: Views) -> Outputs:
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        logits, embedding = result if is_pair else (result, head_input)
         rows = jax.tree.leaves(views)[0].shape[0]
-        if (shape := jnp.shape(logits)) != (rows, self.classes):
+        has_rows = getattr(embedding, "shape", ())[:1] == (rows,)
+        if getattr(logits, "shape", None) != (rows, self.classes) or (is_pair and not has_rows):
             raise UserError(
                 f"The network {self.part.name!r} must return logits shaped (batch, classes), here "
-                f"{(rows, self.classes)}, but they are {shape}."
+                f"{(rows, self.classes)}, or those and an embedding with as many rows. It returns "
+                f"{jax.tree.map(jnp.shape, result)}."
             )
-        if embedding is None or embedding.shape[0] != rows:
-            embedding = logits
+        embedding = embedding if has_rows else logits
         wide = backend.wide_dtype(logits.dtype)
         return logits.astype(wide), embedding.reshape(rows, -1).astype(wide)
 

@@ -35,16 +35,21 @@ def matches(network: Network, stored: Sequence[float] | None) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _signature(network: Network) -> list[float]:
-    def weights(like: Any) -> np.ndarray:
-        values = _noise(like.shape)
-        # Vectors stay near 1, since some are variances. Matrices keep the size of what they map.
-        values = 1 + values / 2 if like.ndim < 2 else values / math.prod(like.shape[:-1]) ** 0.5
+    def weights(path: Any, like: Any) -> np.ndarray:
+        """Values of both signs, so that activations see both, at sizes that layers pass on."""
+        name, values = path[-1].key, _noise(like.shape)
+        if "var" in name or "scale" in name:
+            values = 1 + values / 2
+        elif name not in ("bias", "mean"):
+            values = 2 * values / math.prod(like.shape[:-1]) ** 0.5
         return values.astype(like.dtype)
 
     audio = 0.05 * _noise((1, network.samples)).astype(np.float32)
     run = jax.jit(lambda variables, x: network.apply(variables, network.views_of(x))[0])
     with backend.target(backend.PLAIN):
-        logits, embedding = map(np.ravel, run(jax.tree.map(weights, network.shapes()), audio))
+        logits, embedding = map(
+            np.ravel, run(jax.tree.map_with_path(weights, network.shapes()), audio)
+        )
     parts = np.array_split(embedding, min(len(embedding), _EMBEDDING_VALUES))
     return [*logits.tolist(), *(float(part.mean()) for part in parts)]
 

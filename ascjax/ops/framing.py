@@ -45,7 +45,7 @@ def whole_frames(
     def at(start: Array) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, length, -1, allow_negative_indices=False)
 
-    return jax.vmap(at, out_axes=-2)(hop * np.arange(count, dtype=np.int32))
+    return jax.vmap(at, out_axes=-2)(hop * jnp.arange(count))
 
 
 def frame_pieces(x: Array, length: int, hop: int, count: int) -> list[Array]:

@@ -103,9 +103,9 @@ def _split_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Arr
     (x, kernel), (_, height, width, _) = saved, grad.shape
     shifts = list(np.ndindex(*kernel.shape[:2]))
     patches = [part[:, i : i + height, j : j + width] for part in _split(x) for i, j in shifts]
-    both = jnp.einsum(
-        "bhwi,bhwo->io", jnp.concatenate(patches, 3), grad, preferred_element_type=kernel.dtype
-    )
+    # Fused with the vmapped range test's transposes, this product does not always compile.
+    rows = lax.optimization_barrier(jnp.concatenate(patches, 3).reshape(grad[..., 0].size, -1))
+    both = jnp.matmul(rows.T, grad.reshape(len(rows), -1), preferred_element_type=kernel.dtype)
     (x_grad,) = jax.vjp(lambda x: _valid(x, kernel), x)[1](grad.astype(x.dtype))
     return x_grad, both.reshape(2, *kernel.shape).sum(0)
 

@@ -77,7 +77,8 @@ class Checkpoints:
 
 def _named(tree: Any) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): x for path, x in leaves}
+    names = (jax.tree_util.keystr(path, simple=True, separator="-") for path, _ in leaves)
+    return {name.replace("/", "%2F"): x for name, (_, x) in zip(names, leaves, strict=True)}
 
 
 def _rebuilt(like: Any, named: dict[str, np.ndarray]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ascjax import files
+from ascjax import components, files
 from ascjax.config import Config
 from ascjax.data.dataset import label_indices, one_hot
 from ascjax.data.layouts import Data, load_dataset
@@ -69,6 +69,7 @@ def train(
     `workdir`, it resumes the run, or returns its metrics if it has finished. `on_epoch` receives
     each epoch's metrics as the epoch ends. On a CPU, it is fastest after `tune_process`.
     """
+    components.forget_traces()
     config = recipe(config)
     dataset = load_dataset(data)
     folder = Path(workdir or default_workdir(config.name, dataset.name, holdout)).expanduser()

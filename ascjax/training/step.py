@@ -182,9 +182,8 @@ def programs(learner: Learner) -> Programs:
         return partial
 
     compiled = functools.partial(data_parallel, in_axes=(None, 0, None, None), donate=(0,))
-    return Programs(
-        jax.jit(bound(initial_state)), *map(compiled, map(bound, (train_steps, sweep_steps)))
-    )
+    steps, sweeps = compiled(bound(train_steps)), compiled(bound(sweep_steps))
+    return Programs(jax.jit(bound(initial_state)), steps, sweeps)
 
 
 def step_bytes(learner: Learner, state: State, batches: Batch, constants: Constants) -> int:

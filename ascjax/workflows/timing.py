@@ -17,12 +17,13 @@ def timed(function: Callable[[], Any], seconds: float = 1.5) -> tuple[float, flo
 
 
 def median_seconds(function: Callable[[], Any], seconds: float = 1.5) -> float:
-    """The median time of a call that has run before, from 3 to 9 timings of `seconds` in all."""
-    if (once := _mean_seconds(function, 1)) > 4:
+    """The median time of a call that has run before, from up to 9 timings of `seconds` in all."""
+    if (once := _mean_seconds(function, 1)) > 3:
+        return once  # So long a call has averaged out the machine's noise by itself.
+    if once > 0.3:
         return statistics.median([once, _mean_seconds(function, 1), _mean_seconds(function, 1)])
     calls = max(1, round(seconds / 9 / once))
-    count = 9 if once < 2 else 5  # enough to outvote the early calls that still fault pages in
-    return statistics.median(_mean_seconds(function, calls) for _ in range(count))
+    return statistics.median(_mean_seconds(function, calls) for _ in range(9))
 
 
 def _mean_seconds(function: Callable[[], Any], calls: int) -> float:

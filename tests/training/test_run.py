@@ -255,6 +255,9 @@ def test_arrays_and_a_data_frame_train_and_score_as_the_files_do(trained, tones,
         ascjax.train(tiny(), arrays, tmp_path / "arrays")
     with pytest.raises(UserError, match="30 clips, but label has 2"):
         ascjax.from_arrays(audio, "ab", RATE)
+    for one_hot in (np.eye(30), list(np.eye(30)), np.eye(30, dtype=int).tolist()):
+        with pytest.raises(UserError, match="zeros and ones"):
+            ascjax.from_arrays(audio, one_hot, RATE)
 
 
 def test_python_calls_leave_the_process_as_it_was(trained, tones):
