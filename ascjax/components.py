@@ -267,12 +267,10 @@ def forget_traces() -> None:
 
 
 def run_file(path: files.PathLike) -> dict[str, Any]:
-    """Runs a recipe or a plugin, which may import its neighbours, and returns its names."""
+    """Runs a recipe or a plugin as a module, and returns the names that it defines."""
     path = Path(path).expanduser().resolve()
     name = f"_ascjax_file_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
     module = sys.modules[name] = type(sys)(name)  # Dataclasses look their module up by name.
     module.__file__ = str(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return vars(module)

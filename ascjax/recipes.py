@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -80,7 +81,15 @@ def load_plugin(source: files.PathLike) -> None:
     if not (path := Path(source).expanduser()).is_file():
         raise UserError(f"The plugin {str(source)!r} is not a file. Give the path to a .py file.")
     with _blaming(path, "must be a Python file that runs"):
-        run_file(path)
+        _names_in(path)
+
+
+def _names_in(path: Path) -> dict[str, Any]:
+    """A user's file may import the modules beside it, as it could if it were run as a script."""
+    folder = path.resolve().parent
+    if not (folder.is_relative_to(SHIPPED.resolve()) or str(folder) in sys.path):
+        sys.path.append(str(folder))
+    return run_file(path)
 
 
 @contextlib.contextmanager
@@ -113,7 +122,7 @@ def _run(source: str | os.PathLike[str], folder: Path, kind: type[T]) -> tuple[T
             + suggestion(path.stem, names)
         )
     with _blaming(path, "must define a get_config() that runs"):
-        result = run_file(path)["get_config"]()
+        result = _names_in(path)["get_config"]()
     if not isinstance(result, kind):
         raise UserError(
             f"get_config() in {path} returns a {type(result).__name__}, but this command "

@@ -55,6 +55,11 @@ class Config:
         """The settings of this run, by dotted name."""
         return _given(self.checked())
 
+    def effective(self) -> dict[str, Any]:
+        """`flat`, less the settings that have no effect beside the others."""
+        idle = _in_use(checked := self.checked())[1]
+        return {name: value for name, value in _given(checked).items() if name not in idle}
+
     def override(self, changes: Mapping[str, Any]) -> "Config":
         """A checked copy with `changes`, such as `{"train.epochs": 5}`. Values may be text."""
         config, unused = _resolved(self, changes)

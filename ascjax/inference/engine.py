@@ -23,6 +23,7 @@ from ascjax.tracing import staging
 # Segments are float audio alone, or 16-bit PCM with its gains, which is half as much to send.
 Rows = tuple[np.ndarray, ...]
 Deliver = Callable[[Float[np.ndarray, "n classes"], Float[np.ndarray, "n latent"]], object]
+Owners = list[tuple[int, Deliver]]  # Each takes so many of a batch's rows.
 
 
 def forward(
@@ -108,7 +109,7 @@ class Packer:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._count = engine, 0
         self._waiting: collections.deque[tuple[Rows, Deliver]] = collections.deque()
-        self._running: collections.deque[tuple[Future, list[Any]]] = collections.deque()
+        self._running: collections.deque[tuple[Future, Owners]] = collections.deque()
 
     def add(self, rows: Rows, deliver: Deliver) -> None:
         """Queues rows. `deliver` gets their outputs, in several calls if they span batches."""
@@ -119,11 +120,15 @@ class Packer:
 
     def finish(self) -> None:
         """Runs what is still waiting, and delivers everything."""
+        size = self._engine.sizes[1]
+        if 0 < self._count <= size and not self._running:  # A lone batch needs no other thread.
+            job, owners = self._next_batch(size)
+            _deliver(job(), owners)
         while self._count:
-            self._launch(self._engine.sizes[1])
+            self._launch(size)
         self._collect(leaving=0)
 
-    def _launch(self, size: int) -> None:
+    def _next_batch(self, size: int) -> tuple[Callable[[], list[np.ndarray]], Owners]:
         parts, owners, room = [], [], min(size, self._count)
         self._count -= room
         while room:
@@ -134,17 +139,24 @@ class Packer:
             parts.append(rows)
             owners.append((len(rows[0]), deliver))
             room -= len(rows[0])
-        lanes = len(self._engine.lanes)
-        self._running.append((_threads(lanes).submit(self._engine.job(parts, size)), owners))
+        return self._engine.job(parts, size), owners
+
+    def _launch(self, size: int) -> None:
+        (job, owners), lanes = self._next_batch(size), len(self._engine.lanes)
+        self._running.append((_threads(lanes).submit(job), owners))
         self._collect(leaving=2 * lanes)
 
     def _collect(self, leaving: int) -> None:
         while len(self._running) > leaving:
             future, owners = self._running.popleft()
-            (logits, embeddings), first = future.result(), 0
-            for count, deliver in owners:
-                deliver(logits[first : first + count], embeddings[first : first + count])
-                first += count
+            _deliver(future.result(), owners)
+
+
+def _deliver(outputs: list[np.ndarray], owners: Owners) -> None:
+    (logits, embeddings), first = outputs, 0
+    for count, deliver in owners:
+        deliver(logits[first : first + count], embeddings[first : first + count])
+        first += count
 
 
 def probabilities_of(

@@ -10,6 +10,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from ascjax.errors import UserError
 from ascjax.machine import backend
 from ascjax.machine.parallel import Shard
 from ascjax.ops.conv import convolve
@@ -23,6 +24,11 @@ def uniform(fan_in: int) -> Initializer:
     return lambda key, shape, dtype=None, out_sharding=None: jax.random.uniform(
         key, shape, jnp.float32, -bound, bound
     )
+
+
+def require_odd(size: tuple[int, int]) -> None:
+    if len(size) != 2 or not all(length % 2 for length in size):
+        raise UserError(f"ascjax's convolutions take two odd sizes, not {size}. Use nn.Conv.")
 
 
 class Dense(nn.Module):
@@ -50,6 +56,7 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w in"]) -> Float[Array, "batch h2 w2 features"]:
+        require_odd(self.size)
         start = nn.initializers.variance_scaling(2, "fan_out", "normal")
         kernel = self.param(
             "kernel", start, (*self.size, x.shape[-1] // self.groups, self.features)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ascjax.layers.basic import BatchNorm, uniform
+from ascjax.layers.basic import BatchNorm, require_odd, uniform
 from ascjax.machine import backend
 from ascjax.ops import direct
 from ascjax.ops.conv import Convolver
@@ -46,6 +46,7 @@ class PooledBlock(nn.Module):
 
     @nn.compact
     def _block(self, x: Array, train: bool, bands: int) -> tuple[Array, Any]:
+        require_odd(self.size)
         dtype = self.dtype or backend.wide_dtype(x.dtype)
         kernel, bias, layer = self._convolution(x, dtype)
         norm = BatchNorm(self.features, self.axis_name, name="norm")

@@ -143,9 +143,9 @@ def _config_differences(folder: Path, config: Config) -> list[str]:
     record = _read(folder / "config.json")
     if absent := stored.missing_plugins(record):
         return [f"it used the {x['kind']} {x['name']!r}" for x in absent]
-    old, new = stored.from_stored(record, folder).flat(), config.flat()
+    old, new = stored.from_stored(record, folder).effective(), config.effective()
     differences = [
-        f"{name} was {old.get(name, 'not set')!r} and is now {new.get(name, 'not set')!r}"
+        f"{name} was {old.get(name, 'unused')!r} and is now {new.get(name, 'unused')!r}"
         for name in old | new
         if new.get(name) != old.get(name) and name not in _FREE_TO_CHANGE
     ]

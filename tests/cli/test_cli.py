@@ -14,6 +14,8 @@ import pytest
 import ascjax
 from ascjax import outputs, recipes
 from ascjax.cli.flags import parse
+from ascjax.workflows import benchmark
+from ascjax.workflows.timing import timed
 from tests.support import cli, flags, small, tone, write, write_classes, write_dcase
 
 ROOT = Path(__file__).parents[2]
@@ -188,7 +190,9 @@ def test_check_finds_each_fault(tmp_path):
     assert report["by"]["city"]["milan"] == pytest.approx({"clips": 24, "hours": 24 * 0.72 / 3600})
 
 
-def test_benchmark(tmp_path):
+def test_benchmark(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark, "_TRAINING_SECONDS", 0.01)
+    monkeypatch.setattr(benchmark, "timed", lambda function, _=0: timed(function, 0.01))
     options = (
         f"--output={tmp_path}/b.json",
         f"--trace={tmp_path}/trace",
@@ -200,6 +204,8 @@ def test_benchmark(tmp_path):
     assert rows[0]["projected_seconds"] == pytest.approx(
         6 * 86_460 / rows[0]["segments_per_second"]
     )
+    reached = json.loads((tmp_path / "b.json").read_text())["segments_per_second_on_files"]
+    assert reached["train_loop"] > reached["train_start_to_end"] > 0 and len(reached) == 4
     outputs.claim_file(tmp_path / "b.json", "benchmark")
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))
 

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import ascjax
-from ascjax import UserError, outputs
+from ascjax import UserError, outputs, recipes
 from ascjax.data import clips
 from ascjax.evaluation.scores import load_scores
 from ascjax.inference import engine
@@ -257,3 +257,24 @@ def test_a_failure_on_a_decoding_thread_reaches_the_caller(trained):
     with pytest.raises(UserError, match="Clip 1 has NaN"):
         model.predict_many([tone(300), np.full(9, np.nan), *[tone(300)] * 99], RATE)
     assert len(model.predict_many([tone(300)] * 3, RATE)) == 3 and model.predict_many([]) == []
+
+
+def test_a_run_of_format_1_resumes_without_a_setting_that_it_ignored(tones, tmp_path):
+    run = shutil.copytree(FIXTURES / "format1/unfinished", tmp_path / "run")
+    config, stored = ascjax.recipe(run / "config.json"), (run / "config.json").read_text()
+    ignored = stored.replace('"pitch_semitones": 4.0', '"pitch_semitones": 2.0')
+    assert ignored != stored
+    (run / "config.json").write_text(ignored)
+    assert ascjax.train(config, tones, run)["epoch"] == 2
+
+
+@pytest.mark.parametrize("name", ["fusion", "resnext", "texture", "attention"])
+def test_format_2_gives_the_answers_it_gave_and_resumes(name, tones, tmp_path, own_registry):
+    folder = FIXTURES / "format2"
+    recipes.load_plugin(folder / "attention.py")
+    run = shutil.copytree(folder / f"unfinished-{name}", tmp_path / "run")
+    ascjax.train(run / "config.json", tones, run)
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    for model, tolerance in ((folder / name, 1e-4), (run, 0.02)):
+        ours = ascjax.load(model).predict(tone(600), RATE).probabilities
+        np.testing.assert_allclose(ours, expected, atol=tolerance)

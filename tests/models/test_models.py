@@ -8,6 +8,7 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import ascjax
+from ascjax import layers
 from ascjax.frontends.views import Views
 from ascjax.layers import FactorizedBilinear
 from ascjax.machine import backend
@@ -149,3 +150,19 @@ def test_lower_precisions_match_the_authors_logits(reference, target, precision,
     with backend.target(target):
         logits = run(reference_variables(reference, np.float32), reference["audio"])
     np.testing.assert_allclose(logits, reference["eval_logits"], atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", ["Sinc", "Gabor"])
+def test_a_filterbank_block_is_its_layer_then_norm_activation_and_pooling(kind, float64):
+    audio, key = np.random.default_rng(0).normal(size=(3, 600)), jax.random.key(0)
+    block = getattr(layers, f"{kind}Block")(4, 8000, pool=6)
+    variables = jax.tree.map(np.float64, jax.jit(block.init, static_argnums=2)(key, audio, False))
+    variables["params"]["norm"]["scale"] = scale = np.array(
+        [1, 2, 0.5, 1 if kind == "Gabor" else -1]
+    )
+    y = np.asarray(getattr(layers, kind)(4, 8000).apply(variables, audio))
+    if kind == "Gabor":
+        y = np.log(y.reshape(3, -1, 6, 4).max(2) + 1e-14).repeat(6, axis=1)
+    y = scale * (y - y.mean((0, 1))) / np.sqrt(y.var((0, 1)) + 1e-5)
+    ours, _ = jax.jit(lambda x: block.apply(variables, x, True, mutable=True))(audio)
+    assert_close(ours, np.maximum(y, 0.01 * y).reshape(3, -1, 6, 4).max(2), 1e-8)

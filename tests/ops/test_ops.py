@@ -79,7 +79,9 @@ def test_convolve(size, stride, channels, groups):
 
 @few
 @given(height=st.integers(1, 9), width=st.integers(1, 40))
-@pytest.mark.parametrize(("size", "inputs"), [((3, 3), 1), ((3, 3), 2), ((3, 3), 3), ((1, 7), 3)])
+@pytest.mark.parametrize(
+    ("size", "inputs"), [((3, 3), 1), ((3, 3), 2), ((3, 3), 3), ((1, 7), 3), ((5, 5), 3)]
+)
 def test_convolver(size, inputs, height, width):
     assert_same_function(
         lambda x, k: convolver(k, jnp.float64, width)(x),
