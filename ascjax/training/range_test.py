@@ -60,6 +60,8 @@ def run_range_test(
     rounds = math.ceil(settings.sweeps / most)
     chunks = np.arange(rounds * math.ceil(settings.sweeps / rounds), dtype=np.int32)
     losses, lag = np.full((len(chunks), settings.steps), np.nan), runtime.dispatches_in_flight()
+    if (count_at_once := len(chunks) // rounds) > 1:
+        progress.say(f"The range test runs {count_at_once} sweeps at a time.")
     with progress.bar("Range test", losses.size * batch_size, "segments") as advance:
         for sweeps in chunks.reshape(rounds, -1):
             # One sweep at a time runs training's own program, and so compiles nothing more.

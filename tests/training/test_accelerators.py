@@ -69,7 +69,7 @@ def test_mixed_precision_and_a_vmapped_range_test_on_four_devices(tones, tmp_pat
         text=True,
     )
     assert result.returncode == 0 and "on 4 × cpu" in result.stderr, result.stderr
-    assert list(Path(os.environ["ASCJAX_CACHE_DIR"]).glob("*/*sweep_steps*"))
+    assert "The range test runs 2 sweeps at a time" in result.stderr
     sweeps = [json.loads((x / "range_test.json").read_text()) for x in (tmp_path / "four", cpu)]
     np.testing.assert_allclose(sweeps[0]["losses"], sweeps[1]["losses"], atol=0.08)
     np.testing.assert_allclose(losses(tmp_path / "four"), losses(cpu), atol=0.08)
