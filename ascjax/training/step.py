@@ -1,7 +1,6 @@
 """One compiled step: augmentation, front end, network, loss and update."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -176,14 +175,12 @@ class Programs(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def programs(learner: Learner) -> Programs:
-    def bound(function: Callable[..., Any]) -> Any:
-        partial: Any = functools.partial(function, learner)
-        partial.__name__ = function.__name__  # Profiles and the compilation cache show it.
-        return partial
-
     compiled = functools.partial(data_parallel, in_axes=(None, 0, None, None), donate=(0,))
-    steps, sweeps = compiled(bound(train_steps)), compiled(bound(sweep_steps))
-    return Programs(jax.jit(bound(initial_state)), steps, sweeps)
+    return Programs(
+        start=jax.jit(functools.partial(initial_state, learner)),
+        steps=compiled(functools.partial(train_steps, learner)),
+        sweeps=compiled(functools.partial(sweep_steps, learner)),
+    )
 
 
 def step_bytes(learner: Learner, state: State, batches: Batch, constants: Constants) -> int:
