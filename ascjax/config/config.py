@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 from msgspec import Meta
 
@@ -80,8 +80,9 @@ class Config:
 def from_flat(settings: Mapping[str, Any]) -> Config:
     """A config from stored settings, whose names and types are checked, but not how they fit."""
     config = _built(settings)
-    foreign = settings.keys() - _declared(config).keys()
-    return _resolved(config, {})[0] if not foreign else _refuse(min(foreign), config)
+    if foreign := settings.keys() - _declared(config).keys():
+        _refuse(min(foreign), config)
+    return _resolved(config, {})[0]
 
 
 def _given(config: Config) -> dict[str, Any]:
@@ -138,7 +139,7 @@ def _declared(config: Config) -> dict[str, Setting]:
     return _CLOSED | {"model.architecture": Setting(str, "fusion")} | own
 
 
-def _refuse(name: str, config: Config) -> Any:
+def _refuse(name: str, config: Config) -> NoReturn:
     raise UserError(f"The config has no field {name!r}. {suggestion(name, _declared(config))}")
 
 

@@ -85,7 +85,7 @@ class Classifier:
 
         `overlap` is the share of each window that the next one repeats.
         """
-        return self.predict_all([_clip(audio, sample_rate, "The audio")], overlap)[0]
+        return self._predict_all([_clip(audio, sample_rate, "The audio")], overlap)[0]
 
     def predict_many(
         self, clips: Iterable[Audio], sample_rate: int | None = None, *, overlap: float = 0.0
@@ -94,14 +94,12 @@ class Classifier:
         if isinstance(clips, str | os.PathLike):
             raise UserError("predict_many takes a list of clips. For one file, use predict.")
         named = [_clip(x, sample_rate, f"Clip {index}") for index, x in enumerate(clips)]
-        return self.predict_all(named, overlap)
+        return self._predict_all(named, overlap)
 
-    def predict_all(
-        self, clips: Sequence[Clip], overlap: float = 0.0, title: str = "Classifying"
-    ) -> list[Prediction]:
+    def _predict_all(self, clips: Sequence[Clip], overlap: float) -> list[Prediction]:
         """Every clip's result. The first clip that cannot be read is an error."""
         results = []
-        for clip, result in zip(clips, self.predict_clips(clips, overlap, title), strict=True):
+        for clip, result in zip(clips, self.predict_clips(clips, overlap), strict=True):
             if isinstance(result, BadAudioError):
                 raise UserError(f"{clip} {result}.")
             results.append(result)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
@@ -165,14 +164,14 @@ def _code_of(plugins: list[dict[str, Any]]) -> str:
 
 
 def _fits(model: SavedModel) -> bool:
-    shapes = (jax.tree.map(lambda x: x.shape, x) for x in (model.variables, model.network.shapes()))
-    return flatten_dict(next(shapes)) == flatten_dict(next(shapes))
+    own, expected = _by_name(model.variables), _by_name(model.network.shapes())
+    return own.keys() == expected.keys() and all(own[x].shape == expected[x].shape for x in own)
 
 
 def _check_values(model: SavedModel) -> None:
     """Finds what damage it can in a model that has no checksum."""
     if not _fits(model):
         raise ValueError("its weights do not fit its labels and settings")
-    for name, array in flatten_dict(model.variables, sep="/").items():
+    for name, array in _by_name(model.variables).items():
         if not np.isfinite(array).all() or (name.endswith("/var") and (array < 0).any()):
             raise ValueError(f"{name} has impossible values")

@@ -159,9 +159,8 @@ def _logits(
     config: Config, variables: Variables, data: Prepared, split: str
 ) -> tuple[np.ndarray, np.ndarray]:
     segments, owners = data.store.voters_of(data.part(split).index.to_numpy())
-    return Engine(config.network(len(data.labels)), variables).logits_of(
-        data.store, segments
-    ), owners
+    engine = Engine(config.network(len(data.labels)), variables)
+    return engine.logits_of(data.store, segments), owners
 
 
 def _score(
