@@ -31,6 +31,12 @@ CONTEXT = {
     "augmentation": ("sample_rate", "shard", "labels", "responses", "takes_response", "mixes"),
 }
 _SHIPPED = ("frontends.views", "augment", "models", "format1")
+_RECORDERS = ("impulse_response", "microphone", "bandwidth", "codec")
+# Users could take these names before ascjax did, and their stored models must still open.
+_YIELDED = (
+    *_RECORDERS[1:],
+    *"panel yamnet yamnet_panel ast_panel harmonics coarse_spectrum yamnet_mel ast_mel".split(),
+)
 _OPERANDS = {"network": 0, "view": 1, "augmentation": 2}  # The audio, and before it the key.
 
 
@@ -63,6 +69,11 @@ class Component:
     @property
     def is_shipped(self) -> bool:
         return str(self.build.__module__).startswith("ascjax.")
+
+    @property
+    def is_recorder(self) -> bool:
+        """Whether it is an augmentation that makes audio sound as if from another recorder."""
+        return self.is_shipped and self.kind == "augmentation" and self.name in _RECORDERS
 
     def part(self, values: Values) -> "Part":
         """This component with its own settings, picked from a section's `values`."""
@@ -186,13 +197,16 @@ def _register(kind: Kind, name: str, build: F, **options: Any) -> F:
             f"{new.switches[0]} a default of 0 or None, and turn it on in a recipe."
         )
     # The shipped components come first, so that a name of theirs is never taken.
-    for old in (_registry[kind] if new.is_shipped else registered(kind)).values():
+    for old in list((_registry[kind] if new.is_shipped else registered(kind)).values()):
         # Two views may share a setting that they declare alike, as the log-mels do their floor.
         shared = {
             x
             for x in settings.keys() & old.settings.keys()
             if kind == "augmentation" or (kind == "view" and settings[x] != old.settings[x])
         }
+        if old.is_shipped and old.name in _YIELDED and (old.name == name or shared):
+            del _registry[kind][old.name]
+            continue
         if old.name == name and old.file != new.file:
             owner = "ascjax" if old.is_shipped else old.file or "this program"
             raise UserError(f"The {kind} {name!r} is already defined by {owner}. Rename one.")

@@ -1,4 +1,4 @@
-"""A small network for laptops, small data sets and small devices.
+"""A small model for laptops, small data sets and small devices, which holds on other recorders.
 
     ascjax --config=compact --data=DATA
 
@@ -12,15 +12,15 @@ from ascjax.config import Audio, Augment, Features, Model, Train
 def get_config() -> Config:
     return Config(
         audio=Audio(sample_rate=32_000),
-        features=Features(n_fft=8192, hop_length=2048, n_bins=512, floor=1e-10, standardize=False),
-        model=Model(architecture="texture", widths=(8, 16, 32), head=(), dropout=0.2),
-        augment=Augment(
-            crop_seconds=0.96, gain_db=4.0, shift_frames=0.0, recolour=1.2, mixstyle=0.2, mixup=0.0
+        features=Features(
+            n_fft=8192, hop_length=2048, n_bins=512, floor=1e-9, standardize=False, segment_rms=0.05
         ),
+        model=Model(architecture="panel"),
+        augment=Augment(microphone=0.6, bandwidth=0.2, codec=0.2, shift_frames=0.0, mixup=0.0),
         train=Train(
-            epochs=10,
+            epochs=5,
             min_steps=1500,
-            batch_size=32,
+            batch_size=64,
             optimizer="adam",
             learning_rate=4e-3,
             warmup=0.1,

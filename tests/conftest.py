@@ -38,6 +38,15 @@ def real_data():
     return Path(os.environ["ASCJAX_TEST_DATA"]).absolute()
 
 
+@pytest.fixture
+def yamnet(real_data, monkeypatch):
+    """The path of Google's file, which ascjax then finds without a download."""
+    monkeypatch.setenv("ASCJAX_WEIGHTS_DIR", str(real_data / "yamnet"))
+    if not (path := real_data / "yamnet/yamnet.tflite").is_file():
+        pytest.skip("the test data has no yamnet.tflite")
+    return path
+
+
 @pytest.fixture(scope="session")
 def tones(tmp_path_factory):
     return write_classes(tmp_path_factory.mktemp("data") / "tones")

@@ -23,12 +23,20 @@ SMALL = {
     "features.n_bins": 16,
     "features.transient_n_fft": 32,
     "features.transient_bins": 4,
+    "features.harmonic_n_fft": 64,
+    "features.harmonic_bins": 8,
+    "model.width_multiplier": 1 / 32,
+    "model.trunk_width": 8,
+    "model.trunk_depth": 2,
+    "model.trunk_heads": 2,
     "model.widths": (4,),
     "model.head": (8,),
     "model.dropout": 0.1,
     "augment.shift_frames": 4.0,
     "train.epochs": 6,
     "train.min_steps": 0,
+    "train.copies": 1,
+    "train.blend_folds": 2,
     "train.batch_size": 8,
     "train.learning_rate": 0.05,
 }
@@ -42,11 +50,13 @@ SMALL_RESNEXT = SMALL | {
     "train.learning_rate": 0.02,
     "train.init_from": None,
 }
+SMALL_PRETRAINED = SMALL | {"audio.sample_rate": 16_000, "train.init_from": None}
 
 
 def small(name, changes=None, base=None):
     """The changes that shrink a recipe, less those that it has no use for, and then `changes`."""
-    shrunk = (SMALL_RESNEXT if name.startswith("resnext") else SMALL) | (changes or {})
+    own = {"resnext": SMALL_RESNEXT, "pretrained": SMALL_PRETRAINED}
+    shrunk = own.get(name.split("_")[0], SMALL) | (changes or {})
     unused = (base or ascjax.recipe(name)).unused(shrunk).keys() - (changes or {}).keys()
     return {key: value for key, value in shrunk.items() if key not in unused}
 

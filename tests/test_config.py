@@ -86,7 +86,7 @@ def test_only_a_runs_config_file_is_read_as_one(trained):
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("compact", {"model.first_layer": "gabor"}, "the texture network has no such setting"),
+        ("compact", {"model.first_layer": "gabor"}, "the panel network has no such setting"),
         ("spectrogram", {"model.first_layer": "gabor"}, "model.branches has no waveform"),
         ("waveform", {"features.n_fft": 512}, "reads only views.waveform"),
         ("compact", {"augment.shift_seconds": 0.1}, "reads only views.spectrogram"),
@@ -94,6 +94,9 @@ def test_only_a_runs_config_file_is_read_as_one(trained):
         ("fusion", {"augment.pitch_semitones": 2}, "augment.pitch_shift is 0"),
         ("fusion", {"augment.impulse_response": 1}, "impulse_response_dir is None"),
         ("compact", {"range_test.sweeps": 2}, "train.learning_rate is set"),
+        ("compact", {"augment.mixup": 0.3}, "only the audio can be augmented"),
+        ("compact", {"train.fine_tune": True}, "no trunk is frozen"),
+        ("fusion", {"train.copies": 1}, "no panel"),
         ("fusion", {"train.teacher_weight": 1}, "there is no train.teacher"),
     ],
 )

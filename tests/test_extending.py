@@ -296,3 +296,16 @@ def test_other_styles_of_flax_train_load_and_notice_a_changed_helper(tones, monk
     sys.modules["neighbour"].activation = nn.elu
     with pytest.raises(UserError, match="trained with other code"):
         ascjax.load("run")
+
+
+def test_a_users_component_keeps_a_name_that_ascjax_took_later():
+    @ascjax.augmentation("codec")
+    def codec(key, audio):
+        return -audio
+
+    (part,) = (
+        x
+        for x in ascjax.Config().override({"augment.codec": 1}).augmentations()
+        if x.name == "codec"
+    )
+    assert part(None, 3) == -3

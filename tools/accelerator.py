@@ -21,7 +21,7 @@ from ascjax import files
 from ascjax.evaluation.tables import Table
 
 ROWS = (
-    "step/fusion/128 step/resnext/32 step/compact/32 predict/fusion/1 predict/fusion/128 "
+    "step/fusion/128 step/resnext/32 step/texture/32 predict/fusion/1 predict/fusion/128 "
     "predict/resnext/32 mel/fusion/128 cqt/resnext/32"
 ).split()
 RECIPES = ("fusion", "resnext", "compact")

@@ -9,6 +9,7 @@ import numpy as np
 import soundfile
 
 from ascjax import Config, recipe
+from ascjax.inference import audioset_model
 
 CLASSES = 10
 FILE_SECONDS, FILE_RATE = 10, 48_000
@@ -78,6 +79,8 @@ class Case:
         return self.batch * (SWEEPS * SWEEP_STEPS if self.work == "range" else 1)
 
     def config(self) -> Config:
+        if self.recipe == audioset_model.NAME:
+            return audioset_model.config()
         changes = {"train.batch_size": max(2, self.batch)}
         if self.seconds:
             changes |= {"audio.segment_seconds": self.seconds, "audio.sample_rate": self.rate}
@@ -99,18 +102,19 @@ CASES = [
     Case("range", "fusion", 32),
     Case("step", "resnext", 8),
     Case("step", "resnext", 32),
-    Case("step", "compact", 32),
-    Case("step", "compact", 256),
-    Case("streamed", "compact", 32),
+    Case("step", "texture", 32),
+    Case("step", "texture", 256),
+    Case("streamed", "texture", 32),
     Case("predict", "fusion", 1),
     Case("predict", "fusion", 128),
     Case("predict", "fusion", 20, 1.3, 44_100),
     Case("predict", "resnext", 1),
     Case("predict", "resnext", 32),
-    Case("predict", "compact", 1),
-    Case("predict", "compact", 128),
+    Case("predict", "texture", 1),
+    Case("predict", "texture", 128),
+    Case("predict", "yamnet", 256),
     Case("files", "fusion", 100),
-    Case("files", "compact", 1000),
+    Case("files", "texture", 1000),
     Case("command", "fusion", 1),
     Case("command", "fusion", 40),
     Case("evaluate", "fusion", 20),

@@ -31,7 +31,7 @@ from ascjax.training.workdir import History
 # A recipe, and the training segments and classes of a data set.
 RUNS = {
     "fusion, on TAU 2021": ("fusion", 86_460, 10),
-    "compact, on 342 clips": ("compact", 3420, 15),
+    "texture, on 342 clips": ("texture", 3420, 15),
 }
 
 

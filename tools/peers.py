@@ -10,6 +10,7 @@ import itertools
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import librosa
@@ -20,7 +21,10 @@ import torch
 from nnAudio import features as nnaudio
 from torch import Tensor
 
-from ascjax import Config
+from ascjax import Config, files
+from ascjax.cores import THREADS
+from ascjax.data.weights import YAMNET, weights_file
+from ascjax.frontends.mel import kaldi_filterbank
 from tools import torch_models
 from tools.cases import CLASSES, Case, Contender, Contenders
 from tools.torch_predict import DEVICE, classifier, log_mel
@@ -47,6 +51,8 @@ def contenders(case: Case, folder: Path, compiled: bool) -> Contenders:
         yield from front_ends(case, config)
     elif case.work in ("predict", "files"):
         yield from predictors(case, config, audio, compiled)
+        if case.recipe == "yamnet":
+            yield from litert(case)
     elif case.work == "evaluate":
         yield Contender(
             "PyTorch script", OWN_PRECISION, functools.partial(classifier(config), audio)
@@ -105,6 +111,29 @@ def predictors(case: Case, config: Config, folder: Path, compiled: bool) -> Cont
         yield Contender(name, OWN_PRECISION, functools.partial(predict, runner))
 
 
+def litert(case: Case) -> Contenders:
+    """Google's own file, in int8. It takes one patch at a time, so it is also run once a core."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    path, audio = str(weights_file(YAMNET, files.cache_root())), case.audio()
+
+    def run(interpreter: Interpreter, patches: np.ndarray) -> None:
+        (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+        for patch in patches:
+            interpreter.set_tensor(source["index"], patch)
+            interpreter.invoke()
+            interpreter.get_tensor(result["index"])
+
+    shared, *own = (Interpreter(path, num_threads=n) for n in (THREADS, *[1] * THREADS))
+    for interpreter in (shared, *own):
+        interpreter.allocate_tensors()
+    pool, shares = ThreadPoolExecutor(THREADS), np.array_split(audio, THREADS)
+    yield Contender("LiteRT", "int8", functools.partial(run, shared, audio))
+    yield Contender(
+        "LiteRT", "int8, an interpreter a core", lambda: list(pool.map(run, own, shares))
+    )
+
+
 def onnx_runner(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
     file, names = io.BytesIO(), [f"input{index}" for index in range(len(inputs))]
     torch.onnx.export(model, inputs, file, input_names=names, dynamo=False)
@@ -148,6 +177,14 @@ def nnaudio_layer(config: Config, kind: str) -> torch.nn.Module:
 
 def spectrograms(config: Config) -> Callable[[Tensor], list[Tensor]]:
     features, rate = config.features, config.audio.sample_rate
+    if config.model.architecture == "yamnet":
+        bank = torch.tensor(kaldi_filterbank(rate, 512, 64, 125, 7500), dtype=torch.float32)
+        bank, window = bank.to(DEVICE), torch.hann_window(400, device=DEVICE)
+        return lambda x: [
+            (torch.fft.rfft(x.unfold(1, 400, 160) * window, 512).abs() @ bank + 0.001).log()[
+                :, None
+            ]
+        ]
     if config.model.architecture == "resnext":
         layers = [nnaudio_layer(config, kind) for kind in features.kinds]
         return lambda x: [torch.stack([layer(x).log() for layer in layers], 1).contiguous(**LAST)]

@@ -180,8 +180,27 @@ class Texture(nn.Module):
         return self.output(self.drop(self.statistics(torch.hstack([x.flatten(1) for x in parts]))))
 
 
+class YAMNet(nn.Module):
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        shapes = config.network(classes).shapes()["params"]["trunk"]
+        self.trunk, self.output = nn.Module(), nn.Linear(shapes["layer27"]["bias"].size, classes)
+        for number in range(1, 28):
+            size, _, inputs, outputs = shapes[f"layer{number}"]["kernel"].shape
+            groups, stride = outputs if number % 2 == 0 else 1, 1 + (number in (1, 4, 8, 12, 24))
+            conv = nn.Conv2d(
+                inputs * groups, outputs, size, stride, size // 2 * (2 - stride), 1, groups
+            )
+            self.trunk.add_module(f"layer{number}", conv)
+
+    def forward(self, audio: Tensor, x: Tensor) -> Tensor:
+        for conv in self.trunk.children():
+            x = functional.relu6(conv(functional.pad(x, (0, 1, 0, 1)) if conv.stride[0] > 1 else x))
+        return self.output(x.mean((2, 3)))
+
+
 def build(config: Config, classes: int) -> nn.Module:
-    networks = {"fusion": Fusion, "resnext": ResNeXt, "texture": Texture}
+    networks = {"fusion": Fusion, "resnext": ResNeXt, "texture": Texture, "yamnet": YAMNet}
     return networks[config.model.architecture](config, classes)
 
 

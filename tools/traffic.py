@@ -71,9 +71,9 @@ def program_of(config: Config, work: str, gpus: int) -> Program:
     state = jax.eval_shape(lambda: initial_state(learner, 0))
     if work == "predict":
         network = learner.network
-        size = runtime.inference_batches(network.samples, 0)[0]
+        size = runtime.inference_batches(network.samples, True)[0]
         audio = jax.ShapeDtypeStruct((size, network.samples), np.float32)
-        return Program(functools.partial(forward, network), (state.variables, audio), size)
+        return Program(functools.partial(forward, network), (network.shapes(), audio), size)
     batches = jax.tree.map(lambda x: x[0], random_batch(config, gpus, runtime.steps_per_dispatch()))
     constants, stop = Constants(np.int32(0), np.float32(1), np.int32(1)), np.int32(1)
     if work == "step":

@@ -13,13 +13,17 @@ from ascjax.augment.waveform import (  # noqa: I001
     gain,
     shift,
 )
+from ascjax.augment.recorder import microphone, bandwidth, codec
 from ascjax.augment.spectrogram import roll, recolour, mixstyle, spec_augment
 from ascjax.augment.mixing import mixup
 
 __all__ = [
+    "bandwidth",
+    "codec",
     "crop",
     "gain",
     "impulse_response",
+    "microphone",
     "mixstyle",
     "mixup",
     "noise",

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ascjax.augment import draws
 from ascjax.components import Part
@@ -42,14 +42,30 @@ def augmented_views(
                 x = _applied(part, key, x, context)
         return x
 
-    audio, inputs = augmented(audio, "audio"), {}
+    (audio, as_recorded), inputs = augmented_audio(key, audio, augmentations, **context), {}
     late = [part for part in views if part.component.after_augmentation]
     for part in views:
         x = audio if part in late else computed(part, audio, sample_rate)
         inputs[part.name] = augmented(x, part.name)
     inputs, targets = augmented((inputs, targets), "all")
     inputs |= {part.name: computed(part, inputs[part.name], sample_rate) for part in late}
-    return Views(**inputs), targets
+    return Views(**{"as_recorded": as_recorded} | inputs), targets
+
+
+def augmented_audio(
+    key: PRNGKeyArray,
+    audio: Float[Array, "batch samples"],
+    augmentations: Sequence[Part],
+    **context: Any,
+) -> tuple[Float[Array, "batch length"], Bool[Array, " batch"]]:
+    """The audio after its own augmentations, and which examples still sound of their recorder."""
+    as_recorded = jnp.ones(len(audio), bool)
+    for part in augmentations:
+        if part.component.on == "audio":
+            before, audio = audio, _applied(part, key, audio, context)
+            if part.component.is_recorder:
+                as_recorded &= (audio == before).all(1)
+    return audio, as_recorded
 
 
 def _applied(part: Part, key: PRNGKeyArray, x: Any, context: dict[str, Any]) -> Any:

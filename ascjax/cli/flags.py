@@ -34,12 +34,12 @@ COMMANDS = {
     "evaluate": Command(
         "Score a model or an ensemble on test clips.",
         "model data",
-        "output holdout without skip_bad_files",
+        "output holdout robustness microphones without skip_bad_files",
     ),
     "predict": Command(
         "Classify files and folders.",
         "model",
-        "output format timeline overlap smooth plot embeddings without",
+        "output format top timeline overlap smooth plot embeddings always_answer without",
         "PATH...",
     ),
     "compare": Command(
@@ -61,7 +61,7 @@ COMMANDS = {
     "describe": Command("List a recipe's layers, parameters and MACs.", "config", "output classes"),
     "check": Command("Audit a data set.", "data", "output holdout"),
     "fetch": Command("Download a DCASE data set, or list them.", "", "output", "[NAME]"),
-    "export": Command("Write an .onnx or .stablehlo model.", "model output"),
+    "export": Command("Write an .onnx or .stablehlo model.", "model output", "always_answer"),
     "submit": Command(
         "Write a DCASE entry, in the form of 2020's Task 1a or 2021's Task 1b.",
         "model data label",
@@ -83,6 +83,7 @@ def _define() -> flags.FlagValues:
         "cache_dir": "Where decoded audio and compiled programs go.",
         "plot": "A PNG, PDF or SVG file for the timeline of one recording.",
         "without": "A branch to remove: a fusion model's waveform or spectrogram.",
+        "microphones": "A folder of real impulse responses to add to --robustness.",
         "trace": "A folder for a profiler trace.",
         "label": "The entry's label, such as Name_Lab_task1a_1.",
         "development": "The development set, whose test results go in the entry.",
@@ -90,7 +91,7 @@ def _define() -> flags.FlagValues:
     }.items():
         flags.DEFINE_string(name, None, text, values)
     for name, text in {
-        "model": "Runs' folders, separated by commas.",
+        "model": "Runs' folders, separated by commas, or yamnet for AudioSet's classes.",
         "plugin": "Python files that define networks, views or augmentations, separated by commas.",
         "seeds": "Seeds in place of the study's own, separated by commas.",
         "batch_sizes": "Batch sizes to time, separated by commas.",
@@ -101,6 +102,8 @@ def _define() -> flags.FlagValues:
         "skip_bad_files": "Leave out files that cannot be decoded.",
         "timeline": "Give a row for each window.",
         "embeddings": "Add each file's embedding.",
+        "always_answer": "Give a label even for audio that is unlike the training audio.",
+        "robustness": "Also score the clips as other recorders would have given them.",
         "distributed": "Join the other hosts of a Slurm job or a TPU pod.",
         "clear": "Empty the cache.",
     }.items():
@@ -109,6 +112,8 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_enum("task", None, ["1a", "1b"], "The task, which --label also names.", values)
     flags.DEFINE_float("overlap", 0, "The share by which windows overlap.", 0, 0.95, values)
     flags.DEFINE_float("smooth", 0, "Average the timeline over this many seconds.", 0, None, values)
+    top = "List only this many likeliest classes, or with 0 all. For yamnet the default is 5."
+    flags.DEFINE_integer("top", None, top, 0, None, values)
     flags.DEFINE_integer("classes", 10, "The number of classes.", 2, None, values)
     flags.DEFINE_integer("segments", 86_460, "The training set to project for.", 1, None, values)
     flags.DEFINE_integer(

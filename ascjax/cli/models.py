@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ascjax import files, outputs
 from ascjax.cli.flags import Invocation
@@ -12,16 +13,21 @@ from ascjax.data.audio import find_files, is_audio
 from ascjax.data.clips import Clip
 from ascjax.data.recording import BadAudioError
 from ascjax.data.workers import refuse_or_skip
-from ascjax.errors import UserError, listing
+from ascjax.errors import UserError
 from ascjax.evaluation import tables
-from ascjax.inference import output
+from ascjax.inference import audioset_model, output
 from ascjax.inference.classifier import Classifier, load
 from ascjax.inference.prediction import Prediction
 from ascjax.progress import say
 
+_YAMNET_TOP = 5
+
 
 def _load(call: Invocation) -> Classifier:
-    return load(call.flags.model, without=call.flags.without, cache_dir=call.flags.cache_dir)
+    options: Any = {
+        name: call.flags[name].value for name in ("without", "always_answer", "cache_dir")
+    }
+    return load(call.flags.model, **options)
 
 
 def _audio_files(operands: list[str]) -> list[str]:
@@ -45,7 +51,10 @@ def predict(call: Invocation) -> None:
     for is_wrong, message in (
         (flags.plot and picture not in ("png", "pdf", "svg"), "--plot takes a .png, .pdf or .svg"),
         (flags.plot and flags.plot == flags.output, "--plot and --output name the same file"),
-        (form == "dcase" and (flags.timeline or flags.embeddings), "DCASE's format is fixed"),
+        (
+            form == "dcase" and (flags.timeline or flags.embeddings or flags.top),
+            "DCASE's format is fixed",
+        ),
         (flags.timeline and flags.embeddings, "Embeddings are of whole files; drop --timeline"),
         (flags.smooth and not (flags.timeline or flags.plot), "--smooth needs --timeline"),
         (flags.plot and len(paths) > 1, "--plot draws one recording; name a single file"),
@@ -56,7 +65,13 @@ def predict(call: Invocation) -> None:
     for path, kind in ((flags.output, "predict"), (flags.plot, "plot")):
         if path:
             outputs.claim_file(path, kind)
-    classifier, silent = _load(call), []
+    classifier, unanswered = _load(call), output.Unanswered()
+    is_yamnet = classifier.members[0].config.model.architecture == audioset_model.NAME
+    top = (
+        _YAMNET_TOP * (is_yamnet and len(classifier.labels) > 100)
+        if flags.top is None
+        else flags.top
+    )
 
     def results() -> Iterator[tuple[str, Prediction]]:
         answers = classifier.predict_clips(list(map(Clip, paths)), flags.overlap)
@@ -73,7 +88,7 @@ def predict(call: Invocation) -> None:
 
                 figure = plots.timeline(result.timeline, result.labels)
                 files.write(Path(flags.plot), plots.rendered(figure, picture, "ascjax timeline"))
-            silent.extend([path] * (result.reason == "silent"))
+            unanswered.note(path, result)
             yield path, result
 
     target = files.replacing(Path(flags.output)) if flags.output else None
@@ -81,12 +96,12 @@ def predict(call: Invocation) -> None:
         if form == "dcase":
             output.write_dcase(file, classifier.labels, results())
         else:
-            write = output.write_json if form == "json" else output.write_csv
-            write(file, output.records(results(), flags.timeline, flags.embeddings))
+            rows = output.records(results(), flags.timeline, flags.embeddings, top)
+            output.write_json(file, rows) if form == "json" else output.write_csv(file, rows, top)
         if len(problems) == len(paths):  # before an older output is replaced by an empty one
             refuse_or_skip(problems, skip=None)
-    if silent:
-        say(f"Digital silence, which has no class, is all there is in {listing(silent, 5)}.")
+    for message in unanswered.messages() if form != "dcase" else ():
+        say(message)
     refuse_or_skip(problems, skip=None)
 
 
@@ -95,8 +110,13 @@ def evaluate(call: Invocation) -> None:
 
     flags = call.flags
     options = {"holdout": flags.holdout, "skip_bad_files": flags.skip_bad_files}
+    options |= {"robustness": flags.robustness, "microphones": flags.microphones}
     metrics = evaluate(_load(call), flags.data, flags.output, **options)
-    for table in (*tables.group_tables(metrics), tables.overall_table(metrics)):
+    for table in (
+        *tables.group_tables(metrics),
+        *tables.robustness_tables(metrics),
+        tables.overall_table(metrics),
+    ):
         table.print()
 
 

@@ -50,7 +50,8 @@ def train(call: Invocation) -> None:
     workdir = Path(flags.workdir or run.default_workdir(*names))
     metrics = run.train(config, dataset, workdir, holdout=flags.holdout, **options)
     title = "Test results" + " on synthetic demo scenes" * is_demo
-    tables.overall_table(metrics, title).print()
+    for table in (*tables.robustness_tables(metrics), tables.overall_table(metrics, title)):
+        table.print()
     say(f"Open {workdir / 'report.html'}, or classify: ascjax predict --model={workdir} PATH")
     if is_demo:
         say(f"To train on a folder per class: ascjax --config={flags.config} --data=FOLDER")

@@ -36,6 +36,11 @@ class Config:
         seconds = min(self.augment.crop_seconds or float("inf"), self.audio.segment_seconds)
         return round(seconds * self.audio.sample_rate)
 
+    @property
+    def trains_on_summaries(self) -> bool:
+        """Whether the steps read a panel's summaries, computed once, and not the audio."""
+        return self.network().is_panel and not self.train.fine_tune
+
     def network(self, classes: int = 2) -> Network:
         """The network and the views that it reads, each with its own settings."""
         (component,) = self.model._components()
@@ -48,7 +53,7 @@ class Config:
     def augmentations(self) -> tuple[Part, ...]:
         """The augmentations that change something, in the order of their registration."""
         is_cropped = self.crop_samples < self.audio.segment_samples
-        parts = _fitting_augmentations(self)
+        parts = [x for x in _fitting_augmentations(self) if not _comes_too_late(x, self)]
         return tuple(x for x in parts if x.is_on and (x.name != "crop" or is_cropped))
 
     def flat(self) -> dict[str, Any]:
@@ -182,6 +187,10 @@ def _fitting_augmentations(config: Config) -> list[Part]:
     return [part for part in parts if part.component.on in stages]
 
 
+def _comes_too_late(part: Part, config: Config) -> bool:
+    return part.component.on != "audio" and config.trains_on_summaries
+
+
 def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
     """The settings that the config keeps, and the reason why each idle one has no effect."""
     network, fitting, train = config.network(), _fitting_augmentations(config), config.train
@@ -201,7 +210,13 @@ def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
         for switch in (name for name in part.component.switches if not part.values[name]):
             reason = f"augment.{switch} is {part.values[switch]}"
             idle |= {f"augment.{name}": reason for name in part.values if name != switch}
+        if _comes_too_late(part, config):
+            reason = "a panel summarises its audio once, so only the audio can be augmented"
+            idle |= {f"augment.{name}": reason for name in part.values}
     for prefix, is_idle, reason in (
+        ("train.copies", not network.is_panel, "the network is no panel"),
+        ("train.blend_folds", not network.is_panel, "the network is no panel"),
+        ("train.fine_tune", not network.optional("has_trunk"), "no trunk is frozen"),
         ("range_test.", train.learning_rate, "train.learning_rate is set"),
         ("train.teacher_", not train.teacher, "there is no train.teacher"),
         ("train.slow_", not train.slow, "train.slow names no part"),
@@ -212,6 +227,8 @@ def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
 
 def _check(config: Config) -> None:
     networks.check(replace(config.network(), samples=config.crop_samples))
+    if config.network().is_panel and not config.train.learning_rate:
+        raise UserError("A panel has no range test. Set train.learning_rate.")
     if not (config.train.learning_rate or config.train.optimizer == "sgd"):
         raise UserError("The range test is for SGD. With Adam, set train.learning_rate.")
     search = config.range_test

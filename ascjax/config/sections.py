@@ -107,6 +107,9 @@ class Train:
     keep_best: bool = True
     calibrate: bool = False
     init_from: str | None = None
+    copies: Annotated[int, Meta(ge=0, le=1024)] = 3
+    blend_folds: Annotated[int, Meta(ge=2, le=100)] = 3
+    fine_tune: bool = False
     freeze: tuple[str, ...] = ()
     slow: tuple[str, ...] = ()
     slow_factor: Probability = 0.1

@@ -9,7 +9,7 @@ from ascjax.config.config import Config, from_flat
 from ascjax.errors import UserError, listing
 from ascjax.models import signature
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def users_parts(config: Config) -> list[Part]:
@@ -32,7 +32,11 @@ def to_stored(config: Config) -> dict[str, Any]:
 
 
 def missing_plugins(stored: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [x for x in stored.get("plugins", ()) if x["name"] not in registered(x["kind"])]
+    def is_loaded(plugin: dict[str, Any]) -> bool:
+        found = registered(plugin["kind"]).get(plugin["name"])
+        return found is not None and not found.is_shipped
+
+    return [x for x in stored.get("plugins", ()) if not is_loaded(x)]
 
 
 def from_stored(stored: Mapping[str, Any], source: object, to_predict: bool = False) -> Config:

@@ -13,8 +13,11 @@ from ascjax.progress import say
 
 # Each kind of folder, and the files that ascjax writes in it. The user may keep others there.
 _OWN_FILES = {
-    "audio/" + "[0-9a-f]" * 16: r"\w+/\.?(levels\.i16|index\.npz|about\.json)(\.\w+\.partial)?",
+    "audio/" + "[0-9a-f]" * 16: (
+        r"\w+/\.?(levels\.i16|index\.npz|about\.json|summaries-\w+\.(bin|done))(\.\w+\.partial)?"
+    ),
     "compiled-programs": r".*-[0-9a-f]{64}-(cache|atime)|xla_gpu_.*|\.lockfile|\.checked",
+    "weights": r"yamnet\.tflite",
     "demo-scenes": r"(scenes|partial)/(birds|machine|railway|rain|siren|traffic)/\d\d\.wav",
 }
 

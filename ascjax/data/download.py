@@ -1,6 +1,5 @@
 """Downloads one large file from a busy server, over a connection that may drop."""
 
-import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from ascjax import files
 from ascjax.errors import UserError
 
 _ATTEMPTS = 8
@@ -15,8 +15,22 @@ _BACKOFF_SECONDS = 1.0
 _CHUNK_BYTES = 2**16
 
 
-def download(url: str, path: Path, size: int, md5: str, advance: Callable[[int], None]) -> None:
-    """Completes the file at `path`. Whatever has arrived stays there for the next attempt."""
+class DownloadError(UserError):
+    """The file did not arrive, or is not the published one."""
+
+
+def download(
+    url: str,
+    path: Path,
+    size: int,
+    checksum: tuple[str, str],
+    advance: Callable[[int], None],
+    attempts: int = _ATTEMPTS,
+) -> None:
+    """Completes the file at `path`. Whatever has arrived stays there for the next attempt.
+
+    `checksum` is an algorithm's name and the published digest.
+    """
     path.touch()
     advance(path.stat().st_size)
     fruitless = 0
@@ -26,16 +40,14 @@ def download(url: str, path: Path, size: int, md5: str, advance: Callable[[int],
             break
         except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError) as error:
             fruitless = 0 if path.stat().st_size > before else fruitless + 1
-            if fruitless == _ATTEMPTS:
+            if fruitless == attempts:
                 raise _failure(path, error) from error
             time.sleep(_BACKOFF_SECONDS * fruitless)
         except requests.RequestException as error:
             raise _failure(path, error) from error
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "md5").hexdigest()
-    if found != md5:
+    if (found := files.digest(path, checksum[0])) != checksum[1]:
         path.unlink()
-        raise _failure(path, f"MD5 {found} is not the published {md5}.")
+        raise _failure(path, f"{checksum[0].upper()} {found} is not the published {checksum[1]}.")
 
 
 def _append(url: str, path: Path, advance: Callable[[int], None]) -> None:
@@ -59,8 +71,8 @@ def _append(url: str, path: Path, advance: Callable[[int], None]) -> None:
                 advance(file.write(chunk))
 
 
-def _failure(path: Path, cause: object) -> UserError:
-    return UserError(
+def _failure(path: Path, cause: object) -> DownloadError:
+    return DownloadError(
         f"Could not download {path.name}: {cause}\n"
         "Run the same command again; it goes on from where it stopped."
     )

@@ -67,7 +67,9 @@ def fetch(archives: Sequence[Archive], folder: Path, server: str = ZENODO) -> No
                 store / archive.name,
                 f"{server}/records/{archive.record}/files/{archive.name}",
             )
-            download(url, path, archive.size, archive.md5, lambda size: advance(size / 1e6))
+            download(
+                url, path, archive.size, ("md5", archive.md5), lambda size: advance(size / 1e6)
+            )
             _unpack(path, folder)
             (store / f"{archive.name}.done").touch()
             path.unlink()

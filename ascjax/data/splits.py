@@ -101,13 +101,36 @@ def _move(clips: pd.DataFrame, split: str, fraction: float) -> None:
 
 
 def _drawn(train: pd.DataFrame, split: str, fraction: float, seen: np.ndarray | None) -> np.ndarray:
-    firsts = train["label"].map(lambda text: re.split("[|;]", text)[0].strip())
-    groups = group_ids(train)
+    return drawn_groups(*_with_lots(train, split), fraction, seen)
+
+
+def _with_lots(clips: pd.DataFrame, purpose: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each clip's first class and its group, and each group's lot, between 0 and 1."""
+    firsts = clips["label"].map(lambda text: re.split("[|;]", text)[0].strip())
+    groups = group_ids(clips)
     # A group's lot comes from its name, and not from the run's seed or from the other clips. So
     # every seed and recipe is scored on the same clips, and new clips leave the old ones in place.
-    names = pd.Series(_place_names(train).fillna(train["filename"]).to_numpy()).groupby(groups)
-    lots = _hashes(f"{split} {min(each)}" for each in names.agg(list)).view(np.uint64) / 2**64
-    return drawn_groups(pd.factorize(firsts)[0], groups, lots, fraction, seen)
+    names = pd.Series(_place_names(clips).fillna(clips["filename"]).to_numpy()).groupby(groups)
+    lots = _hashes(f"{purpose} {min(each)}" for each in names.agg(list)).view(np.uint64) / 2**64
+    return pd.factorize(firsts)[0], groups, lots
+
+
+def fold_numbers(clips: pd.DataFrame, count: int) -> Int[np.ndarray, " clips"]:
+    """A fold from 0 for each clip. A group stays whole, and each class is spread evenly.
+
+    The largest groups go first, each to the fold that has the least of its classes.
+    """
+    labels, groups, lots = _with_lots(clips, "fold")
+    table = coo_array((np.ones(len(labels)), (groups, labels))).tocsr()
+    taken, sizes = np.zeros((count, table.shape[1])), table.sum(axis=1)
+    folds, totals = np.zeros(len(lots), int), np.zeros(count)
+    for group in np.lexsort((lots, -sizes)):
+        cells = slice(table.indptr[group], table.indptr[group + 1])
+        classes, counts = table.indices[cells], table.data[cells]
+        fold = folds[group] = np.lexsort((totals, taken[:, classes] @ counts))[0]
+        taken[fold, classes] += counts
+        totals[fold] += sizes[group]
+    return folds[groups]
 
 
 def drawn_groups(

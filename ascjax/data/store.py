@@ -43,6 +43,7 @@ class Store:
     bounds: Int[np.ndarray, " clips+1"]
     fingerprints: Int[np.ndarray, " clips"]
     problems: dict[int, str]
+    folder: Path = Path()
 
     def voters_of(
         self, clips: Int[np.ndarray, " n"]
@@ -60,6 +61,9 @@ class Store:
         owners = np.repeat(np.arange(len(clips)), counts)
         shifts = self.bounds[clips] - (np.cumsum(counts) - counts)
         return np.arange(len(owners)) + shifts[owners], owners
+
+    def clips_of(self, segments: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        return np.searchsorted(self.bounds, segments, "right") - 1
 
     def read(self, chosen: Int[np.ndarray, "*shape"]) -> Int16[np.ndarray, "*shape samples"]:
         """Segments as 16-bit PCM. Multiplying by their gains gives the audio."""
@@ -92,6 +96,7 @@ def _load(folder: Path, settings: Audio) -> Store:
         return Store(
             pcm=np.asarray(np.memmap(folder / "levels.i16", np.int16, "r", shape=shape)),
             problems={int(clip): reason for clip, reason in problems.items()},
+            folder=folder,
             **index,
         )
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from ascjax.evaluation.metrics import Matrix, losses
-from ascjax.inference.engine import probabilities_of
+from ascjax.inference.pooling import probabilities_of
 
 # A validation set with no mistakes would otherwise drive the temperature to zero.
 _BOUNDS = (0.5, 10.0)

@@ -53,6 +53,14 @@ def overall(scores: Scores) -> dict[str, Any]:
     }
 
 
+def calibration_error(scores: Scores) -> float:
+    """The expected gap between a clip's top probability and its accuracy, in ten equal bins."""
+    confidence = scores.clip_probabilities.max(axis=1)
+    gaps = hits(scores.clip_probabilities, scores.targets) - confidence
+    bins = np.minimum(10 * confidence, 9).astype(int)
+    return float(np.abs(np.bincount(bins, gaps)).sum() / len(gaps))
+
+
 def untested_classes(scores: Scores) -> list[str]:
     """The model's classes that no scored clip has, and that no score therefore covers."""
     return [scores.labels[index] for index in np.flatnonzero(~scores.targets.any(axis=0))]
@@ -70,8 +78,10 @@ def metrics_of(scores: Scores) -> dict[str, Any]:
         seen = clips["device"].isin(scores.trained_devices)
         groups["by_device_seen"] = np.where(seen, "seen", "unseen")
     familiar = int(clips["familiar"].sum()) if "familiar" in clips else 0
+    no_answer = float((clips["reason"].fillna("") != "").mean()) if "reason" in clips else 0.0
     return (
         overall(scores)
+        | {"clip_calibration_error": calibration_error(scores), "no_answer": no_answer}
         | {"clips_from_training_locations": familiar, "untested_classes": untested_classes(scores)}
         | {
             name: {

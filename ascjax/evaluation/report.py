@@ -63,7 +63,11 @@ def write_report(
     leading: Sequence[tables.Table] = (),
 ) -> None:
     """The report of a run, an evaluation or a cross-validation."""
-    sections: list[Any] = [*leading, tables.overall_table(metrics)]
+    sections: list[Any] = [
+        *leading,
+        tables.overall_table(metrics),
+        *tables.robustness_tables(metrics),
+    ]
     if (history := folder / "history.jsonl").is_file():
         lines = [json.loads(line) for line in history.read_bytes().splitlines()]
         sections.append(("Learning curves", plots.learning_curves(lines)))

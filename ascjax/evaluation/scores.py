@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from ascjax import files
 from ascjax.data.dataset import identity_columns, label_indices, one_hot
-from ascjax.inference.prediction import label_of
+from ascjax.inference.prediction import Prediction, label_of
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,17 @@ class Scores:
         )
 
 
-def mean_by_owner(values: np.ndarray, owners: Int[np.ndarray, " n"]) -> np.ndarray:
-    """The mean row of each owner. `owners` is sorted, with no gaps."""
-    counts = np.bincount(owners)
-    return np.add.reduceat(values, np.cumsum(counts) - counts) / counts[:, None]
+def scores_of(clips: pd.DataFrame, predictions: Sequence[Prediction]) -> Scores:
+    """The clips gain the column `reason`, which says why the model has no answer, or is empty."""
+    by_segment = [x.timeline.probabilities[x.timeline.votes] for x in predictions]
+    return Scores(
+        clips=clips.assign(reason=[x.reason or "" for x in predictions]),
+        labels=predictions[0].labels,
+        clip_probabilities=np.stack([x.probabilities for x in predictions]),
+        segment_probabilities=np.concatenate(by_segment),
+        owners=np.repeat(np.arange(len(clips)), list(map(len, by_segment))),
+        multi_label=predictions[0].multi_label,
+    )
 
 
 def concatenate(parts: Sequence[Scores]) -> Scores:

@@ -89,6 +89,11 @@ def caveats(result: dict[str, Any]) -> str:
         notes.append(
             f"Optimistic: {count:,} of the clips share a location or recording with training clips."
         )
+    if share := result.get("no_answer"):
+        notes.append(
+            f"`predict` has no answer for {percent(share)} of the clips; their likeliest class is "
+            "scored here."
+        )
     if untested := result.get("untested_classes"):
         notes.append(f"No test clip, so not in these scores: {listing(untested)}.")
     if (groups := result.get("groups", MIN_GROUPS)) < MIN_GROUPS:
@@ -119,6 +124,19 @@ def group_tables(metrics: dict[str, Any]) -> list[Table]:
     return [
         group_table(name, metrics[key], note) for key, name in _GROUPS.items() if key in metrics
     ]
+
+
+def robustness_tables(metrics: dict[str, Any]) -> list[Table]:
+    """The table of changed audio, if it was tried."""
+    if not (trials := metrics.get("robustness")):
+        return []
+    columns = "accuracy", "wrong_label", "no_answer"
+    rows = [[name, *(percent(x[column]) for column in columns)] for name, x in trials.items()]
+    note = (
+        f"On {trials['As recorded']['count']:,} of the test clips. Accuracy is that of the "
+        "likeliest class, whether or not the model gives it as its answer."
+    )
+    return [Table("On changed audio", ["", "Accuracy", "Wrong label", "No answer"], rows, note)]
 
 
 def paired_table(result: dict[str, Any], first: str, second: str) -> Table:

@@ -30,6 +30,15 @@ def mel_filterbank(
     return np.maximum(triangles, 0) * 2 / (high - low)
 
 
+def kaldi_filterbank(
+    sample_rate: int, n_fft: int, n_mels: int, fmin: float, fmax: float
+) -> Float[np.ndarray, "bins n_mels"]:
+    """Triangles of unit height that are straight in HTK's mels, as in Kaldi and TensorFlow."""
+    points = np.log(700 + scales.mel_points(fmin, fmax, n_mels, htk=True))
+    mels = np.log(700 + np.fft.rfftfreq(n_fft, 1 / sample_rate))[:, None]
+    return np.maximum(1 - np.abs(mels - points[1:-1]) / (points[1] - points[0]), 0)
+
+
 @compiled
 def log_mel(
     audio: Float[ArrayLike, "*clips samples"],

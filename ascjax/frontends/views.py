@@ -11,9 +11,10 @@ from msgspec import Meta
 from ascjax import scales
 from ascjax.components import Part, Values, view
 from ascjax.errors import UserError, suggestion
+from ascjax.frontends.colour import coarse_spectrum
 from ascjax.frontends.constant_q import cqt
 from ascjax.frontends.mel import log_mel
-from ascjax.settings import MAX_SAMPLE_RATE, Count, FftSize
+from ascjax.settings import MAX_SAMPLE_RATE, Count, FftSize, Positive
 
 Audio = Float[Array, "batch samples"]
 Floor = Annotated[float, Meta(ge=1e-30, le=1e6)]
@@ -49,6 +50,14 @@ def computed(part: Part, audio: Audio, sample_rate: int) -> Any:
         return part(audio, sample_rate=sample_rate)
 
 
+def at_level(audio: Audio, rms: float | None) -> Audio:
+    """Each example, less its offset from zero, scaled to this root mean square if one is given."""
+    if rms is None:
+        return audio
+    audio = audio - audio.mean(1, keepdims=True)
+    return audio * rms / jnp.sqrt((audio * audio).mean(1, keepdims=True) + 1e-14)
+
+
 @view("waveform", title="raw waveform", after_augmentation=True)
 def waveform(audio: Audio, *, min_max: bool = False) -> Audio:
     """The samples themselves, or with `min_max`, each example scaled to [0, 1]."""
@@ -77,10 +86,11 @@ def spectrogram(
     cqt_bins_per_octave: Count = 16,
     floor: Floor = 1e-12,
     standardize: bool = True,
+    segment_rms: Positive | None = None,
 ) -> Float[Array, "batch bins frames kinds"]:
     """Log power on the mel scale, the constant-Q scale or both, with a channel for each."""
     shared: dict[str, Any] = {"sample_rate": sample_rate, "hop_length": hop_length}
-    channels = []
+    audio, channels = at_level(audio, segment_rms), []
     for kind in kinds:
         if kind == "mel":
             channel = log_mel(audio, n_fft=n_fft, n_mels=n_bins, floor=floor, **shared)
@@ -106,15 +116,38 @@ def transients(
     transient_n_fft: FftSize = 256,
     transient_bins: Count = 32,
     floor: Floor = 1e-12,
+    segment_rms: Positive | None = None,
 ) -> Float[Array, "batch few_bins many_frames 1"]:
-    """A log-mel that is fine in time. Its short frames overlap by half."""
+    """A log-mel that is fine in time."""
     scales.check_mel(sample_rate, transient_n_fft, transient_bins, "transient_n_fft")
-    sizes: Any = {
-        "n_fft": transient_n_fft,
-        "hop_length": transient_n_fft // 2,
-        "n_mels": transient_bins,
-    }
+    audio = at_level(audio, segment_rms)
+    return _half_overlapped(audio, sample_rate, transient_n_fft, transient_bins, floor)
+
+
+@view("harmonics", title="log-mel energies")
+def harmonics(
+    audio: Audio,
+    *,
+    sample_rate: int,
+    harmonic_n_fft: FftSize = 1024,
+    harmonic_bins: Count = 128,
+    floor: Floor = 1e-12,
+    segment_rms: Positive | None = None,
+) -> Float[Array, "batch bins frames 1"]:
+    """A log-mel that resolves both the harmonics of a voice and its syllables."""
+    scales.check_mel(sample_rate, harmonic_n_fft, harmonic_bins, "harmonic_n_fft")
+    audio = at_level(audio, segment_rms)
+    return _half_overlapped(audio, sample_rate, harmonic_n_fft, harmonic_bins, floor)
+
+
+def _half_overlapped(audio: Audio, sample_rate: int, n_fft: int, bins: int, floor: float) -> Array:
+    sizes: Any = {"n_fft": n_fft, "hop_length": n_fft // 2, "n_mels": bins}
     return log_mel(audio, sample_rate=sample_rate, floor=floor, **sizes)[..., None]
+
+
+@view("coarse_spectrum", title="band energies")
+def _coarse_spectrum(audio: Audio, *, sample_rate: int) -> Float[Array, "batch bands"]:
+    return coarse_spectrum(audio, sample_rate)
 
 
 def titles(views: Iterable[Part]) -> list[str]:

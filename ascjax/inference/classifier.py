@@ -4,49 +4,27 @@ import collections
 import contextlib
 import os
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ascjax import components, files, progress
-from ascjax.data import segments, silence
 from ascjax.data.clips import Clip
 from ascjax.data.recording import BadAudioError, InMemory
 from ascjax.errors import UserError, listing
+from ascjax.inference.audioset_model import named_model
 from ascjax.inference.decoding import Framing, Piece, pieces_of
-from ascjax.inference.engine import Engine, Packer, probabilities_of
-from ascjax.inference.prediction import Prediction, Timeline
-from ascjax.inference.saved import SavedModel, load_model
+from ascjax.inference.engine import Packer
+from ascjax.inference.prediction import Prediction
+from ascjax.inference.saved import SavedModel
+from ascjax.inference.verdict import Windows, mean_prediction, verdict
 from ascjax.machine.program_cache import cache_compilations
 
 MAX_OVERLAP = 0.95
 
 Audio = ArrayLike | files.PathLike
-
-
-@dataclass
-class _Windows:
-    """One member's windows of one clip, and its outputs for them as they arrive."""
-
-    spans: list[np.ndarray] = field(default_factory=list)
-    activities: list[np.ndarray] = field(default_factory=list)
-    logits: list[np.ndarray] = field(default_factory=list)
-    unanswered: collections.deque[int] = field(default_factory=collections.deque)
-    # Which windows count is known only at the end, so each level of activity has its own sum.
-    embedding_sums: dict[int, Any] = field(default_factory=dict)
-
-    def expect(self, spans: np.ndarray, activities: silence.Activity) -> None:
-        self.spans.append(spans)
-        self.activities.append(activities)
-        self.unanswered.extend(activities.tolist())
-
-    def receive(self, logits: np.ndarray, embeddings: np.ndarray) -> None:
-        self.logits.append(logits)
-        for embedding in embeddings.astype(float):
-            level = self.unanswered.popleft()
-            self.embedding_sums[level] = self.embedding_sums.get(level, 0) + embedding
 
 
 class Classifier:
@@ -70,8 +48,7 @@ class Classifier:
                 raise UserError(
                     f"Only a model with a {without!r} branch to spare can go without it. {only}"
                 )
-        self._engines = [Engine(x.network, x.variables, without) for x in members]
-        self._orders = [np.array([x.labels.index(name) for name in self.labels]) for x in members]
+        self._engines = [member.engine(without) for member in members]
 
     @property
     def seen(self) -> np.ndarray:
@@ -106,13 +83,17 @@ class Classifier:
         return results
 
     def predict_clips(
-        self, clips: Sequence[Clip], overlap: float = 0.0, title: str = "Classifying"
+        self, clips: Sequence[Clip], overlap: float = 0.0, title: str | None = "Classifying"
     ) -> Iterator[Prediction | BadAudioError]:
         """Yields each clip's result or why it has none, for callers that report every bad file."""
         return (result for _, result in self.answers(clips, overlap, title))
 
     def answers(
-        self, clips: Sequence[Clip], overlap: float, title: str, known: Container[int] | None = None
+        self,
+        clips: Sequence[Clip],
+        overlap: float,
+        title: str | None,
+        known: Container[int] | None = None,
     ) -> Iterator[tuple[Any, Any]]:
         """Each clip's fingerprint, if there is a set of `known` ones, and its result or its error.
 
@@ -122,10 +103,10 @@ class Classifier:
             raise UserError(f"The overlap must be from 0 to {MAX_OVERLAP}, not {overlap}.")
         framings = [_framing(member, overlap) for member in self.members]
         packers = list(map(Packer, self._engines))
-        windows: dict[int, list[_Windows]]
-        windows = collections.defaultdict(lambda: [_Windows() for _ in self.members])
+        windows: dict[int, list[Windows]]
+        windows = collections.defaultdict(lambda: [Windows() for _ in self.members])
         # A clip is answered once it has been decoded, its batches are back, and its turn has come.
-        decoded: dict[int, tuple[Piece, list[_Windows]]] = {}
+        decoded: dict[int, tuple[Piece, list[Windows]]] = {}
         turn = 0
 
         def answered() -> Iterator[tuple[Any, Any]]:
@@ -136,7 +117,7 @@ class Classifier:
                 advance(1)
                 yield last.fingerprint, last.error or (None if is_known else self._merged(own))
 
-        bar = progress.bar(title, len(clips), "clips") if len(clips) > 1 else None
+        bar = progress.bar(title, len(clips), "clips") if title and len(clips) > 1 else None
         with bar or contextlib.nullcontext(lambda _: None) as advance:
             for piece in pieces_of(clips, set(framings), known):
                 own = windows[piece.positions[0]]
@@ -153,24 +134,8 @@ class Classifier:
                 packer.finish()
             yield from answered()
 
-    def _merged(self, by_member: Sequence[_Windows]) -> Prediction:
-        timelines, means, embeddings = [], [], []
-        for member, order, windows in zip(self.members, self._orders, by_member, strict=True):
-            logits, most = np.concatenate(windows.logits)[:, order], max(windows.embedding_sums)
-            scores = probabilities_of(logits, self.multi_label, member.temperature)
-            votes = np.concatenate(windows.activities) == most
-            silent = ~votes | (most == silence.SILENT)
-            timelines.append(Timeline(np.concatenate(windows.spans), scores, silent))
-            means.append(scores[votes].mean(axis=0))
-            embeddings.append(windows.embedding_sums[most] / np.count_nonzero(votes))
-        return Prediction(
-            labels=self.labels,
-            probabilities=sum(means[1:], means[0]) / len(means),
-            timeline=_mean_timeline(timelines),
-            embedding=np.concatenate(embeddings),
-            multi_label=self.multi_label,
-            knows_silence=all(member.knows_silence for member in self.members),
-        )
+    def _merged(self, by_member: Sequence[Windows]) -> Prediction:
+        return mean_prediction(list(map(verdict, self.members, by_member)))
 
 
 def _clip(audio: Audio, sample_rate: int | None, name: str) -> Clip:
@@ -183,33 +148,20 @@ def _framing(member: SavedModel, overlap: float) -> Framing:
     return Framing(member.config.audio.sample_rate, length, max(1, round(length * (1 - overlap))))
 
 
-def _mean_timeline(timelines: Sequence[Timeline]) -> Timeline:
-    """The members' mean, on the windows of the finest."""
-    if len(timelines) == 1:
-        return timelines[0]
-    finest = max(timelines, key=lambda timeline: len(timeline.spans))
-
-    def aligned(timeline: Timeline) -> np.ndarray:
-        """Where the finest member hears sound, another's window of silence has no say."""
-        anywhere = segments.nearest(finest.spans, timeline.spans)
-        voters = np.flatnonzero(timeline.votes)
-        in_sound = voters[segments.nearest(finest.spans, timeline.spans[voters])]
-        return timeline.probabilities[np.where(finest.votes, in_sound, anywhere)]
-
-    return replace(finest, probabilities=np.mean(list(map(aligned, timelines)), axis=0))
-
-
 def load(
     models: files.PathLike | Sequence[files.PathLike],
     *,
     without: str | None = None,
+    always_answer: bool = False,
     cache_dir: files.PathLike | None = None,
 ) -> Classifier:
-    """Loads a run's folder or its `model/`; a list of them is an ensemble.
+    """Loads a run's folder, its `model/`, or "yamnet"; a list of them is an ensemble.
 
-    `without` removes the "waveform" or the "spectrogram" branch of a fusion model.
+    `without` removes the "waveform" or the "spectrogram" branch of a fusion model. With
+    `always_answer`, audio that is unlike the training audio gets a label too.
     """
     paths = [models] if isinstance(models, str | os.PathLike) else models
     components.forget_traces()
-    cache_compilations(files.cache_root(cache_dir))
-    return Classifier([load_model(path) for path in paths], without)
+    cache_compilations(cache_root := files.cache_root(cache_dir))
+    members = [named_model(path, cache_root) for path in paths]
+    return Classifier([replace(x, familiar=None) if always_answer else x for x in members], without)

@@ -6,23 +6,46 @@ import itertools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from ascjax.data.segments import quantize
 from ascjax.data.store import Store
+from ascjax.frontends.colour import coarse_spectrum
 from ascjax.frontends.views import Views
+from ascjax.inference.familiarity import Familiar
 from ascjax.machine import hosts, runtime
-from ascjax.models.network import Network, Outputs, Variables, parameter_count
+from ascjax.models.network import Network, Variables, parameter_count
 from ascjax.tracing import staging
+
+_LIGHT_PARAMETERS = 250_000
 
 # Segments are float audio alone, or 16-bit PCM with its gains, which is half as much to send.
 Rows = tuple[np.ndarray, ...]
-Deliver = Callable[[Float[np.ndarray, "n classes"], Float[np.ndarray, "n latent"]], object]
+Data = Any  # These are JAX's arrays on the device, and NumPy's once they are delivered.
+
+
+class Results(NamedTuple):
+    """A row for each segment. `spectra` are the coarse ones, and `peaks` are in any one unit.
+
+    Only a model with a `Familiar` has `measures`. Only a panel has `summaries`, which lie side by
+    side in the order of their names.
+    """
+
+    logits: Float[Data, "n classes"]
+    embeddings: Float[Data, "n latent"]
+    spectra: Float[Data, "n bands"]
+    peaks: Float[Data, "n 1"]
+    measures: Float[Data, "n measures"]
+    summaries: Float[Data, "n values"]
+
+
+Deliver = Callable[[Results], object]
 Owners = list[tuple[int, Deliver]]  # Each takes so many of a batch's rows.
 
 
@@ -31,11 +54,17 @@ def forward(
     variables: Variables,
     audio: Float[Array, "batch samples"],
     without: str | None = None,
-) -> Outputs:
-    """Logits and embeddings. `without` names a view to remove."""
+) -> Results:
+    """The results, with no measures yet. `without` names a view to remove."""
     pcm, gains = quantize(audio)
-    views = vars(network.views_of(pcm * gains[:, None])) | ({without: None} if without else {})
-    return network.apply(variables, Views(**views))[0]
+    audio, nothing = pcm * gains[:, None], jnp.zeros((len(audio), 0))
+    views = Views(**vars(network.views_of(audio)) | ({without: None} if without else {}))
+    summaries = network.stage(variables, views, "summaries") if network.is_panel else {}
+    outputs, _ = network.apply(variables, Views(summaries=summaries) if summaries else views)
+    flat = jnp.hstack([nothing, *jax.tree.leaves(summaries)])
+    return Results(
+        *outputs, coarse_spectrum(audio, network.sample_rate), gains[:, None], nothing, flat
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
@@ -58,36 +87,51 @@ def _threads(count: int) -> ThreadPoolExecutor:
 class Engine:
     """A network with its weights, on every local device. `sizes` are the batches that it runs."""
 
-    def __init__(self, network: Network, variables: Variables, without: str | None = None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        variables: Variables,
+        without: str | None = None,
+        familiar: Familiar | None = None,
+    ) -> None:
         precision = "float32" if network.precision == "float32" else "auto"
         network = replace(network, precision=precision, frozen=())
-        self.sizes = runtime.inference_batches(network.samples, parameter_count(variables))
+        is_light = network.optional("is_light", parameter_count(variables) < _LIGHT_PARAMETERS)
+        self.sizes, self.familiar = runtime.inference_batches(network.samples, is_light), familiar
         self.lanes = runtime.inference_lanes()
         self._turns = itertools.cycle(self.lanes)
         # Each size is compiled, and each device gets the weights, on first use.
         bound = functools.cache(lambda size: _bound(network, variables, without, size))
         self._model = functools.cache(lambda size, device: jax.device_put(bound(size), device))
 
-    def job(self, parts: list[Rows], size: int) -> Callable[[], list[np.ndarray]]:
+    def job(self, parts: list[Rows], size: int) -> Callable[[], Results]:
         """The work of one batch, for any thread. Rows of zeros fill what the parts leave."""
         model = self._model(size, next(self._turns))
 
-        def run() -> list[np.ndarray]:
+        def run() -> Results:
             batch = (_joined(list(arrays), size) for arrays in zip(*parts, strict=True))
-            return [np.array(x) for x in _call(model, *batch)]
+            results = Results(*map(np.array, _call(model, *batch)))
+            if not self.familiar:
+                return results
+            return results._replace(measures=self.familiar.measures(*results[1:3]))
 
         return run
 
-    def logits_of(
-        self, store: Store, segments: Int[np.ndarray, " n"]
-    ) -> Float[np.ndarray, "n classes"]:
-        """The logits of stored segments. Every host must call it, and takes a share of the work."""
+    def results_of(
+        self, store: Store, segments: Int[np.ndarray, " n"], keep: Callable[[Results], np.ndarray]
+    ) -> Float[np.ndarray, "n columns"]:
+        """What `keep` takes from the results of stored segments.
+
+        Every host must call it, and takes a share of the work.
+        """
 
         def own(chosen: np.ndarray) -> np.ndarray:
             packer, results, step = Packer(self), [], max(self.sizes[0], 16)
             for first in range(0, len(chosen), step):
                 some = chosen[first : first + step]
-                packer.add((store.read(some), store.gains[some]), lambda x, _: results.append(x))
+                pcm, gains = store.read(some), store.gains[some]
+                rows = (pcm, gains) if runtime.sends_pcm() else (pcm * gains[:, None],)
+                packer.add(rows, lambda x: results.append(keep(x)))
             packer.finish()
             return np.concatenate(results)
 
@@ -107,7 +151,7 @@ class Packer:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._count = engine, 0
+        self._engine, self._count, self._last_size = engine, 0, engine.sizes[1]
         self._waiting: collections.deque[tuple[Rows, Deliver]] = collections.deque()
         self._running: collections.deque[tuple[Future, Owners]] = collections.deque()
 
@@ -116,11 +160,13 @@ class Packer:
         self._waiting.append((rows, deliver))
         self._count += len(rows[0])
         while self._count >= self._engine.sizes[0]:
-            self._launch(self._engine.sizes[0])
+            # Padding the last batch of a long pass costs less than compiling another size.
+            self._last_size = self._engine.sizes[0]
+            self._launch(self._last_size)
 
     def finish(self) -> None:
         """Runs what is still waiting, and delivers everything."""
-        size = self._engine.sizes[1]
+        size = self._last_size
         if 0 < self._count <= size and not self._running:  # A lone batch needs no other thread.
             job, owners = self._next_batch(size)
             _deliver(job(), owners)
@@ -128,7 +174,7 @@ class Packer:
             self._launch(size)
         self._collect(leaving=0)
 
-    def _next_batch(self, size: int) -> tuple[Callable[[], list[np.ndarray]], Owners]:
+    def _next_batch(self, size: int) -> tuple[Callable[[], Results], Owners]:
         parts, owners, room = [], [], min(size, self._count)
         self._count -= room
         while room:
@@ -152,17 +198,8 @@ class Packer:
             _deliver(future.result(), owners)
 
 
-def _deliver(outputs: list[np.ndarray], owners: Owners) -> None:
-    (logits, embeddings), first = outputs, 0
+def _deliver(results: Results, owners: Owners) -> None:
+    first = 0
     for count, deliver in owners:
-        deliver(logits[first : first + count], embeddings[first : first + count])
+        deliver(Results(*(x[first : first + count] for x in results)))
         first += count
-
-
-def probabilities_of(
-    logits: Float[np.ndarray, "n classes"], multi_label: bool, temperature: float = 1.0
-) -> Float[np.ndarray, "n classes"]:
-    scaled = np.asarray(logits, np.float64) / temperature
-    if multi_label:
-        return np.exp(-np.logaddexp(0, -scaled))
-    return np.exp(scaled - np.logaddexp.reduce(scaled, axis=-1, keepdims=True))

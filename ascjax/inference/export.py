@@ -4,9 +4,9 @@ import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ascjax import files, outputs
@@ -17,8 +17,8 @@ from ascjax.machine import backend
 
 TOLERANCE = 2e-3
 
-Function = Callable[[jax.Array], jax.Array]
-Exported = tuple[bytes, Callable[[np.ndarray], np.ndarray]]
+Function = Callable[[jax.Array], dict[str, jax.Array]]
+Exported = tuple[bytes, Callable[[np.ndarray], list[np.ndarray]]]
 
 
 def export(classifier: Classifier, path: Path) -> float:
@@ -33,14 +33,18 @@ def export(classifier: Classifier, path: Path) -> float:
     exact = {"train.precision": "float32"}
     members = [dataclasses.replace(m, config=m.config.override(exact)) for m in classifier.members]
 
-    def probabilities(segments: jax.Array) -> jax.Array:
+    def answers(segments: jax.Array) -> dict[str, jax.Array]:
         activation = jax.nn.sigmoid if classifier.multi_label else jax.nn.softmax
-        results = []
+        results, scores = [], []
         for member in members:
-            logits, _ = forward(member.network, member.variables, segments)
+            logits, embeddings, spectra, *_ = forward(member.network, member.variables, segments)
             order = np.array([member.labels.index(label) for label in classifier.labels])
             results.append(activation(logits / member.temperature)[:, order])
-        return jnp.stack(results).mean(axis=0)
+            if familiar := member.familiar:
+                ratios = familiar.ratios(familiar.measures(embeddings, spectra), results[-1].max(1))
+                scores.append(ratios.max(1))
+        found = {"probabilities": results} | ({"unfamiliarity": scores} if scores else {})
+        return {name: sum(parts[1:], parts[0]) / len(members) for name, parts in found.items()}
 
     metadata = {
         "labels": json.dumps(classifier.labels),
@@ -50,9 +54,14 @@ def export(classifier: Classifier, path: Path) -> float:
     probes, reference = _probes(audio.segment_samples), Classifier(members)
     with jax.default_matmul_precision("highest"):
         with backend.target(backend.PLAIN):
-            content, run = exporters[path.suffix.lower()](probabilities, len(probes[0]), metadata)
-        expected = [x.probabilities for x in reference.predict_many(probes, audio.sample_rate)]
-    gap = float(np.abs(run(probes) - np.array(expected)).max())
+            content, run = exporters[path.suffix.lower()](answers, len(probes[0]), metadata)
+        expected = [x.timeline for x in reference.predict_many(probes, audio.sample_rate)]
+    probabilities, *scores = run(probes)
+    gap = float(np.abs(probabilities - np.concatenate([x.probabilities for x in expected])).max())
+    if scores and not np.allclose(scores[0][:2], [x.unfamiliarity[0] for x in expected[:2]], 0.05):
+        raise UserError(
+            "The export's unfamiliarity differs from the model's, so it was not written."
+        )
     if not gap <= TOLERANCE:
         raise UserError(f"The export differs from the model by {gap:.2g}, so it was not written.")
     files.write(path, content)
@@ -77,14 +86,21 @@ def _onnx(function: Function, samples: int, metadata: dict[str, str]) -> Exporte
         ) from error
     content = to_onnx(function, samples, metadata)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda audio: session.run(None, {"audio": audio})[0]
+    return content, lambda audio: session.run(None, {"audio": audio})
 
 
 def _stablehlo(function: Function, samples: int, metadata: dict[str, str]) -> Exported:
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, {samples}"), np.float32)
+
     # A network may call len() on its batch, which a symbolic size forbids, so vmap adds the batch.
-    batched = jax.jit(jax.vmap(lambda segment: function(segment[None])[0]))
+    def of_one(segment: jax.Array) -> Any:
+        first, *others = (x[0] for x in function(segment[None]).values())
+        return (first, *others) if others else first
+
+    batched = jax.jit(jax.vmap(of_one))
     exported = jax.export.export(batched, platforms=("cpu", "cuda", "tpu"))(shape)
     # The format has no field for metadata, and the labels must travel in the same file.
     content = dataclasses.replace(exported, fun_name=json.dumps(metadata)).serialize()
-    return bytes(content), lambda audio: np.asarray(jax.export.deserialize(content).call(audio))
+    return bytes(content), lambda audio: jax.tree.leaves(
+        jax.export.deserialize(content).call(audio)
+    )

@@ -7,27 +7,58 @@ from typing import IO, Any
 
 import numpy as np
 
-from ascjax.errors import UserError
+from ascjax.errors import UserError, listing
 from ascjax.files import write_rows
 from ascjax.inference.prediction import Prediction, label_of
 
 Results = Iterable[tuple[str, Prediction]]
 
 
-def records(results: Results, timeline: bool, embeddings: bool) -> Iterator[dict[str, Any]]:
-    """One record for each file, or for each of its windows."""
+class Unanswered:
+    """The files that got no label, and why, for a summary at the end."""
+
+    def __init__(self) -> None:
+        self._silent: list[str] = []
+        self._by_cause: dict[str | None, list[str]] = {}
+
+    def note(self, name: str, result: Prediction) -> None:
+        if result.reason == "silent":
+            self._silent.append(name)
+        elif result.reason:
+            self._by_cause.setdefault(result.cause, []).append(name)
+
+    def messages(self) -> Iterator[str]:
+        if self._silent:
+            names = listing(self._silent, 5)
+            yield f"Digital silence, which has no class, is all there is in {names}."
+        if count := sum(map(len, self._by_cause.values())):
+            yield (
+                f"No label for {count:,} file{'s' * (count > 1)} unlike the training audio. Train "
+                "on such audio, or add --always_answer for the likeliest class."
+            )
+        for cause, some in sorted(self._by_cause.items(), key=lambda item: -len(item[1])):
+            yield f"  For {len(some):,}, {cause}: {listing(some, 3)}."
+
+
+def records(
+    results: Results, timeline: bool, embeddings: bool, top: int = 0
+) -> Iterator[dict[str, Any]]:
+    """One record for each file or window, with every class or only the `top` likeliest."""
     for name, result in results:
         for index, span in enumerate(result.timeline.spans.tolist() if timeline else [()]):
             values = result.timeline.probabilities[index] if timeline else result.probabilities
             label, reason = (
                 result.window_answer(index) if timeline else (result.label, result.reason)
             )
+            shown = np.argsort(-values, kind="stable")[:top] if top else range(len(values))
             yield {
                 "filename": name,
                 **{key: round(x, 4) for key, x in zip(("start", "end"), span, strict=False)},
                 "label": label,
                 "reason": reason,
-                "probabilities": dict(zip(result.labels, _rounded(values), strict=True)),
+                "probabilities": dict(
+                    zip((result.labels[i] for i in shown), _rounded(values[shown]), strict=True)
+                ),
                 **({"embedding": _rounded(result.embedding)} if embeddings else {}),
             }
 
@@ -36,14 +67,19 @@ def _rounded(values: Iterable[float]) -> list[float]:
     return [float(f"{value:.7g}") for value in values]
 
 
-def write_csv(file: IO[str], rows: Iterable[dict[str, Any]]) -> None:
+def write_csv(file: IO[str], rows: Iterable[dict[str, Any]], is_ranked: int = False) -> None:
+    """A column for each class, or if the classes are ranked, a pair of columns for each rank."""
     for index, row in enumerate(rows):
         probabilities, embedding = row.pop("probabilities"), row.pop("embedding", [])
         del row["reason"]
+        names, cells = list(probabilities), list(probabilities.values())
+        if is_ranked:
+            names = [f"{x}_{n + 1}" for n in range(len(names)) for x in ("class", "probability")]
+            cells = [cell for pair in probabilities.items() for cell in pair]
         if index == 0:
             columns = [f"embedding_{number}" for number in range(len(embedding))]
-            write_rows(file, [[*row, *probabilities, *columns]])
-        write_rows(file, [[*row.values(), *probabilities.values(), *embedding]])
+            write_rows(file, [[*row, *names, *columns]])
+        write_rows(file, [[*row.values(), *cells, *embedding]])
 
 
 def write_json(file: IO[str], rows: Iterable[dict[str, Any]]) -> None:

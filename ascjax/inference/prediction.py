@@ -9,19 +9,21 @@ from jaxtyping import Bool, Float
 
 THRESHOLD = 0.5
 
-Reason = Literal["silent"]
+Reason = Literal["silent", "unfamiliar"]
 
 
 @dataclass(frozen=True)
 class Timeline:
     """Probabilities window by window. Each span is a start and an end in seconds.
 
-    `silent` marks the windows of digital silence.
+    `silent` marks the windows of digital silence. A window whose `unfamiliarity` is over 1 is
+    unlike the training audio.
     """
 
     spans: Float[np.ndarray, "windows 2"]
     probabilities: Float[np.ndarray, "windows classes"]
     silent: Bool[np.ndarray, " windows"]
+    unfamiliarity: Float[np.ndarray, " windows"]
 
     @property
     def votes(self) -> Bool[np.ndarray, " windows"]:
@@ -32,15 +34,18 @@ class Timeline:
         """Averages each window that votes with those whose centres are within half of `seconds`."""
         centres, reach = self.spans[self.votes].mean(axis=1), seconds / 2 + 1e-6
         first, last = np.searchsorted(centres, [centres - reach, centres + reach])
-        sums = np.pad(np.cumsum(self.probabilities[self.votes], axis=0), [(1, 0), (0, 0)])
-        probabilities = self.probabilities.copy()
-        probabilities[self.votes] = (sums[last] - sums[first]) / (last - first)[:, None]
-        return replace(self, probabilities=probabilities)
+        values = np.column_stack([self.probabilities, self.unfamiliarity])
+        sums = np.pad(np.cumsum(values[self.votes], axis=0), [(1, 0), (0, 0)])
+        values[self.votes] = (sums[last] - sums[first]) / (last - first)[:, None]
+        return replace(self, probabilities=values[:, :-1], unfamiliarity=values[:, -1])
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One recording's result. `probabilities` follows `labels`, and is the mean over its sound."""
+    """One recording's result. `probabilities` follows `labels`, and is pooled over its sound.
+
+    If its `unfamiliarity` is over 1, it is unlike the training audio, and `cause` says how.
+    """
 
     labels: tuple[str, ...]
     probabilities: Float[np.ndarray, " classes"]
@@ -48,11 +53,13 @@ class Prediction:
     embedding: Float[np.ndarray, " latent"]
     multi_label: bool = False
     knows_silence: bool = False
+    unfamiliarity: float = 0.0
+    cause: str | None = None
 
     @property
     def reason(self) -> Reason | None:
         """Why the model has no answer, if it has none."""
-        return self._reason(bool(self.timeline.silent.all()))
+        return self._reason(bool(self.timeline.silent.all()), self.unfamiliarity)
 
     @property
     def label(self) -> str | None:
@@ -61,12 +68,14 @@ class Prediction:
 
     def window_answer(self, index: int) -> tuple[str | None, Reason | None]:
         """The label and the reason for one window of the timeline."""
-        if reason := self._reason(self.timeline.silent[index]):
+        if reason := self._reason(self.timeline.silent[index], self.timeline.unfamiliarity[index]):
             return None, reason
         return label_of(self.timeline.probabilities[index], self.labels, self.multi_label), None
 
-    def _reason(self, is_silent: bool) -> Reason | None:
-        return "silent" if is_silent and not self.knows_silence else None
+    def _reason(self, is_silent: bool, unfamiliarity: float) -> Reason | None:
+        if is_silent:
+            return None if self.knows_silence else "silent"
+        return "unfamiliar" if unfamiliarity > 1 else None
 
 
 def label_of(

@@ -1,5 +1,6 @@
 """The `model/` folder: safetensors and JSON. Loading unpickles nothing and runs no code."""
 
+import functools
 import hashlib
 import json
 import shutil
@@ -17,9 +18,11 @@ from jaxtyping import Int
 from ascjax import files, format1
 from ascjax.config import Config, stored
 from ascjax.errors import UserError
+from ascjax.inference.engine import Engine
+from ascjax.inference.familiarity import Familiar
 from ascjax.models.network import Network, Variables
 
-_ARRAY_FILES = ("weights.safetensors", "seen.safetensors")
+_WEIGHTS, _SEEN, _FAMILIAR = "weights.safetensors", "seen.safetensors", "familiar.safetensors"
 
 
 @dataclass(frozen=True)
@@ -38,22 +41,38 @@ class SavedModel:
     temperature: float = 1.0
     knows_silence: bool = False
     users_augmentations: tuple[str, ...] = ()
+    familiar: Familiar | None = None
 
     @property
     def network(self) -> Network:
         return self.config.network(len(self.labels))
 
+    @functools.cached_property
+    def clip_gain(self) -> float | None:
+        """A panel pools the logits of a clip's windows. Other models average probabilities."""
+        is_pooled = self.network.is_panel and not self.config.train.multi_label
+        return float(self.variables["fitted"]["clip_gain"]) if is_pooled else None
+
+    def engine(self, without: str | None = None) -> Engine:
+        # With a branch removed, the embedding is no longer the one whose averages are known.
+        return Engine(self.network, self.variables, without, None if without else self.familiar)
+
 
 def save_model(model: SavedModel, folder: Path) -> None:
     """Writes `folder`, which appears only once it is whole."""
     partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)  # left by a killed save
+    shutil.rmtree(partial, ignore_errors=True)  # A killed save may have left it.
     weights = {
         name: _rounded(name, array, model.config)
         for name, array in _by_name(model.variables).items()
     }
-    contents = [safetensors.numpy.save(x) for x in (weights, {"fingerprints": model.seen})]
-    for name, content in zip(_ARRAY_FILES, contents, strict=True):
+    arrays = {_WEIGHTS: weights, _SEEN: {"fingerprints": model.seen}}
+    if model.familiar:
+        arrays[_FAMILIAR] = {
+            k: np.asarray(x, order="C") for k, x in model.familiar._asdict().items()
+        }
+    contents = list(map(safetensors.numpy.save, arrays.values()))
+    for name, content in zip(arrays, contents, strict=True):
         files.write(partial / name, content)
     description = {
         "format_version": stored.FORMAT_VERSION,
@@ -62,6 +81,7 @@ def save_model(model: SavedModel, folder: Path) -> None:
         "temperature": model.temperature,
         "devices": model.devices,
         "knows_silence": model.knows_silence,
+        "knows_familiar": model.familiar is not None,
         "config": stored.to_stored(model.config),
     }
     files.write_json(
@@ -123,12 +143,13 @@ def load_model(path: files.PathLike) -> SavedModel:
         description = files.read_json(folder / "model.json")
         if (version := description["format_version"]) > stored.FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}. Upgrade ascjax to read it.")
-        contents = [(folder / name).read_bytes() for name in _ARRAY_FILES]
+        names = [_WEIGHTS, _SEEN, *[_FAMILIAR] * description.get("knows_familiar", False)]
+        contents = [(folder / name).read_bytes() for name in names]
         if "checksum" in description and description["checksum"] != _checksum(
             description, contents
         ):
             raise ValueError("its files do not match their checksum")
-        weights, seen = map(safetensors.numpy.load, contents)
+        weights, seen, *familiar = map(safetensors.numpy.load, contents)
         description = format1.completed(description) if version == 1 else description
         settings = description["config"]
         plugins = settings.get("plugins", ())
@@ -141,6 +162,7 @@ def load_model(path: files.PathLike) -> SavedModel:
             temperature=description["temperature"],
             knows_silence=description["knows_silence"],
             users_augmentations=tuple(x["name"] for x in plugins if x["kind"] == "augmentation"),
+            familiar=Familiar(**familiar[0]) if familiar else None,
         )
         if "checksum" not in description:
             _check_values(model)

@@ -14,18 +14,17 @@ from ascjax.machine.backend import on_cpu
 # Training audio and a vmapped range test may each take this share of a device's memory.
 _RESIDENT_SHARE, _VMAPPED_SHARE = 0.4, 0.4
 _ACCELERATOR_BATCH_SAMPLES, _CPU_BATCH_SAMPLES, _MOST_CPU_BATCH = 64 * 48_000, 2**20, 16
-_SMALL_NETWORK = 250_000
 
 
-def inference_batches(segment_samples: int, parameters: int) -> tuple[int, int]:
+def inference_batches(segment_samples: int, is_light: bool) -> tuple[int, int]:
     """The segments that prediction runs at once while many wait, and then for the last few.
 
     An accelerator takes hardly longer over a batch than over one segment, so it has one size. On a
-    CPU, only a small network gains from a batch, which spreads the cost of a call.
+    CPU, only a light network gains from a batch, which spreads the cost of a call.
     """
     if not on_cpu():
         return (max(1, _ACCELERATOR_BATCH_SAMPLES // segment_samples),) * 2
-    most = _MOST_CPU_BATCH if parameters < _SMALL_NETWORK else 1
+    most = _MOST_CPU_BATCH if is_light else 1
     return max(1, min(most, _CPU_BATCH_SAMPLES // segment_samples)), 1
 
 
@@ -36,6 +35,11 @@ def inference_lanes() -> list[jax.Device]:
     """
     devices = jax.local_devices()
     return [devices[i % len(devices)] for i in range(THREADS if on_cpu() else 2 * len(devices))]
+
+
+def sends_pcm() -> bool:
+    """An accelerator receives stored audio in 16 bits. A CPU would only compile another program."""
+    return not on_cpu()
 
 
 def fits_on_devices(size: int, devices: int) -> bool:
@@ -82,9 +86,14 @@ def after_step() -> None:
         memory.release_gaps()
 
 
-def devices_for(batch_size: int) -> int:
-    """How many of this host's devices share a batch. Cores may idle, but accelerators may not."""
+def devices_for(batch_size: int, is_tiny: bool = False) -> int:
+    """How many of this host's devices share a batch. Cores may idle, but accelerators may not.
+
+    A step that `is_tiny` takes less time than devices need to agree on its gradient.
+    """
     hosts, local = jax.process_count(), jax.local_device_count()
+    if is_tiny and hosts == 1:
+        return 1
     if on_cpu() and hosts == 1:
         return largest_divisor(batch_size, local)
     if batch_size % (total := hosts * local):

@@ -63,7 +63,7 @@ class Adapter:
                 return _frozen_norm(module, call, args, kwargs)
         elif isinstance(module, nn.Dropout):
             return self._dropout(module, call, *args, **kwargs)
-        elif self.is_mixed and isinstance(module, _OWN_CONVOLUTIONS):
+        elif self.is_mixed and _takes_mixed_dtype(module):
             _default(module, "dtype", jnp.bfloat16)  # A first layer keeps its input's precision.
         elif self.is_mixed and isinstance(module, _STOCK_PRODUCTS) and module.dtype is None:
             return _mixed(module, x, functools.partial(call, *args, **kwargs))
@@ -84,6 +84,10 @@ class Adapter:
         key = module.make_rng(module.rng_collection) if rng is None else rng
         keys = self.shard.keys(key, len(inputs))
         return jax.vmap(lambda key, x: call(x[None], deterministic, key)[0])(keys, inputs)
+
+
+def _takes_mixed_dtype(module: nn.Module) -> bool:
+    return isinstance(module, _OWN_CONVOLUTIONS) or hasattr(module, "takes_mixed_dtype")
 
 
 def _default(module: nn.Module, name: str, value: Any) -> None:

@@ -48,6 +48,10 @@ class Network:
         """One of the attributes that a network's class may add to say more about itself."""
         return getattr(self.module, name, default)
 
+    @property
+    def is_panel(self) -> bool:
+        return self.optional("is_panel", False)
+
     def views_of(self, audio: Float[Array, "batch samples"]) -> Views:
         return Views(**{x.name: computed(x, audio, self.sample_rate) for x in self.views})
 
@@ -77,6 +81,18 @@ class Network:
         shard: Shard = WHOLE,
     ) -> tuple[Outputs, Variables]:
         """The outputs, and the new state. A `key`, for dropout, means that this is training."""
+        result, head_input, state = self._run(variables, views, key, shard)
+        if self.is_panel:  # Its logits may have an axis of experts.
+            return result, state
+        return self._outputs(result, head_input, views), state
+
+    def stage(self, variables: Variables, views: Views, name: str) -> Any:
+        """What a panel has computed by the stage "summaries" or "opinions"."""
+        return self._run(variables, views, None, WHOLE, stage=name)[0]
+
+    def _run(
+        self, variables: Variables, views: Views, key: Any, shard: Shard, **options: Any
+    ) -> tuple[Any, Any, Variables]:
         is_mixed = backend.compute_dtype(self.precision) == jnp.bfloat16
         adapter, train = Adapter(is_mixed, shard, self.frozen, self.classes), key is not None
         # A layer that asks for a stream that is not here draws from "params".
@@ -85,14 +101,14 @@ class Network:
         precision = jax.default_matmul_precision(None if is_mixed else "highest")
         with nn.intercept_methods(adapter), precision:
             result, state = self.module.apply(
-                variables, views, train=train, rngs=keys, mutable=mutable
+                variables, views, train=train, rngs=keys, mutable=mutable, **options
             )
         before = flatten_dict(variables)
         after = {
             path: before[path] if is_within(path[1:], self.frozen) else x
             for path, x in flatten_dict(state).items()
         }
-        return self._outputs(result, adapter.head_input, views), unflatten_dict(after)
+        return result, adapter.head_input, unflatten_dict(after)
 
     def _outputs(self, result: Any, head_input: Any, views: Views) -> Outputs:
         is_pair = isinstance(result, tuple) and len(result) == 2

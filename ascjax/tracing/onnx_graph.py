@@ -110,15 +110,17 @@ def _constant(x: Any) -> Any:
 
 
 def to_onnx(
-    function: Callable[[jax.Array], jax.Array], samples: int, metadata: dict[str, str]
+    function: Callable[[jax.Array], dict[str, jax.Array]], samples: int, metadata: dict[str, str]
 ) -> bytes:
-    """An ONNX model from `audio` (batch, samples) to `probabilities` (batch, classes)."""
+    """An ONNX model from `audio` (batch, samples) to the function's results, by their names."""
+    audio = jax.ShapeDtypeStruct((BATCH, samples), np.float32)
     with jax.disable_jit():  # This also unrolls scans.
-        traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((BATCH, samples), np.float32))
-    graph, (_, classes) = Graph(), traced.out_avals[0].shape
-    graph.add("Identity", *graph.run(traced, ["audio"]))
-    graph.nodes[-1].output[0] = "probabilities"
-    needed, nodes = {"probabilities"}, []
+        traced, results = jax.make_jaxpr(function, return_shape=True)(audio)
+    graph = Graph()
+    for name, value in zip(sorted(results), graph.run(traced, ["audio"]), strict=True):
+        graph.add("Identity", value)
+        graph.nodes[-1].output[0] = name
+    needed, nodes = set(results), []
     for node in reversed(graph.nodes):
         if node.output[0] in needed:
             needed.update(node.input)
@@ -129,13 +131,13 @@ def to_onnx(
             f"to: {listing(dict.fromkeys(uncovered), 8)}. Export to .stablehlo instead, or add a "
             "rule with ascjax.onnx_rule."
         )
-    ports = (
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size])]
-        for name, size in (("audio", samples), ("probabilities", classes))
+    first, *outputs = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *x.shape[1:]])
+        for name, x in (("audio", audio), *sorted(results.items()))
     )
     constants = [constant for constant in graph.constants if constant.name in needed]
     model = helper.make_model(
-        helper.make_graph(nodes[::-1], "ascjax", next(ports), next(ports), constants),
+        helper.make_graph(nodes[::-1], "ascjax", [first], outputs, constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="ascjax",

@@ -1,29 +1,26 @@
 """What a run learns from: its segments, their targets and order, and any impulse responses."""
 
-from pathlib import Path
+import math
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from ascjax.config import Config
-from ascjax.data import audio, segments, silence
-from ascjax.data.clips import Clip, each_clip
+from ascjax.data import segments, silence
 from ascjax.data.dataset import (
     audio_clips,
     label_indices,
 )
 from ascjax.data.loader import Order, balancing_weights, capped_weights
-from ascjax.data.recording import BadAudioError, Recording, resampled
-from ascjax.data.workers import refuse_or_skip
+from ascjax.data.recording import BadAudioError
+from ascjax.data.responses import read_responses
 from ascjax.errors import UserError, listing
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.engine import probabilities_of
+from ascjax.inference.pooling import probabilities_of
 from ascjax.progress import say
 from ascjax.training.feed import Examples
 from ascjax.training.prepare import Prepared
-
-_RESPONSE_SECONDS = 1.0
 
 
 def silent_classes(data: Prepared) -> set[str]:
@@ -69,7 +66,7 @@ def training_examples(data: Prepared, config: Config, teacher: Classifier | None
     )
 
 
-def training_order(config: Config, examples: Examples) -> Order:
+def training_order(config: Config, examples: Examples, is_quiet: bool = False) -> Order:
     """A shuffle of the examples, or weighted draws where the config evens them out."""
     settings, count, seed = config.train, len(examples.segments), (config.seed, 0)
     if settings.balanced:
@@ -77,10 +74,18 @@ def training_order(config: Config, examples: Examples) -> Order:
     weights = capped_weights(examples.labels, examples.files)
     if not settings.cap_outsized or weights.min() == 1:
         return Order(count, settings.batch_size, seed)
-    say(
-        f"{np.mean(weights < 1):.0%} of the audio is in outsized files or classes; drawing it less."
-    )
+    if not is_quiet:
+        share = np.mean(weights < 1)
+        say(f"{share:.0%} of the audio is in outsized files or classes; drawing it less.")
     return Order(count, settings.batch_size, seed, weights, round(weights.sum()))
+
+
+def epochs_of(config: Config, order: Order) -> int:
+    """The config's epochs, or more if the data is too small to fill `train.min_steps`."""
+    epochs = max(config.train.epochs, math.ceil(config.train.min_steps / order.steps_per_epoch))
+    if epochs * order.steps_per_epoch >= 2**31:
+        raise UserError(f"{epochs:,} epochs are over the limit of 2³¹ steps. Lower train.epochs.")
+    return epochs
 
 
 def _teacher_targets(
@@ -106,24 +111,6 @@ def _teacher_targets(
 
 
 def impulse_responses(config: Config) -> Float[np.ndarray, "count taps"] | None:
-    """The first second of each response in the config's folder, scaled to unit energy."""
     if not config.augment.impulse_response_dir:
         return None
-    folder, rate = Path(config.augment.impulse_response_dir).expanduser(), config.audio.sample_rate
-    paths = [str(folder / name) for name in audio.find_files(folder)] if folder.is_dir() else []
-    if not paths:
-        raise UserError(f"{folder} holds no impulse responses. Give a folder of audio files.")
-
-    def read(recording: Recording) -> np.ndarray:
-        response, taps = np.zeros(0, np.float32), round(_RESPONSE_SECONDS * rate)
-        for block in resampled(recording, rate):
-            response = np.concatenate([response, block])[:taps]
-        if not response.any():
-            raise BadAudioError("is silent, so it is no impulse response")
-        return response / np.linalg.norm(response)
-
-    responses = each_clip("Impulse responses", read, list(map(Clip, paths)))
-    results = dict(zip(paths, responses, strict=True))
-    good = [x for x in results.values() if isinstance(x, np.ndarray)]
-    refuse_or_skip({p: x for p, x in results.items() if isinstance(x, Exception)}, skip=None)
-    return np.stack([np.pad(x, (0, max(map(len, good)) - len(x))) for x in good])
+    return read_responses(config.augment.impulse_response_dir, config.audio.sample_rate)

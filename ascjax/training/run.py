@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,36 +11,39 @@ import numpy as np
 
 from ascjax import components, files
 from ascjax.config import Config
-from ascjax.data.dataset import label_indices, one_hot
 from ascjax.data.layouts import Data, load_dataset
 from ascjax.data.splits import location_fingerprints, with_familiarity
-from ascjax.errors import UserError
-from ascjax.evaluation.calibration import fit_temperature
 from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
-from ascjax.evaluation.scores import Scores, mean_by_owner, save_scores
+from ascjax.evaluation.robustness import robustness
+from ascjax.evaluation.scores import save_scores
 from ascjax.inference.classifier import Classifier, load
-from ascjax.inference.engine import Engine, probabilities_of
 from ascjax.inference.saved import SavedModel, as_stored, save_model
 from ascjax.machine import hosts, runtime
 from ascjax.machine.program_cache import cache_compilations
 from ascjax.models.network import Variables, parameter_count
 from ascjax.progress import say
 from ascjax.recipes import recipe
-from ascjax.training import transfer
+from ascjax.training import panel, transfer
 from ascjax.training import workdir as folders
 from ascjax.training.checkpoints import Checkpoints, Progress
 from ascjax.training.examples import (
+    epochs_of,
     impulse_responses,
     silent_classes,
     training_examples,
     training_order,
 )
+from ascjax.training.familiarity import familiar_of
 from ascjax.training.feed import Feed
 from ascjax.training.loop import Job, run_loop
 from ascjax.training.prepare import Prepared, prepare
 from ascjax.training.range_test import run_range_test
+from ascjax.training.scoring import score_split, validation_temperature
 from ascjax.training.step import Constants, learner_of, programs, starting_state
+
+# A run tries changed audio on this much of its test split. `evaluate --robustness` takes it all.
+_TRIAL_SECONDS = 400
 
 
 def default_workdir(*parts: str | None) -> Path:
@@ -80,8 +82,10 @@ def train(
     with folders.locked(folder) if hosts.is_writer() else contextlib.nullcontext():
         config = folders.continued(folder, config)
         settings, responses = config.train, impulse_responses(config)
-        donor = transfer.load_donor(settings.init_from) if settings.init_from else None
-        teacher = load(settings.teacher.split(",")) if settings.teacher else None
+        donor = transfer.load_donor(settings.init_from, cache_root) if settings.init_from else None
+        teacher = (
+            load(settings.teacher.split(","), cache_dir=cache_root) if settings.teacher else None
+        )
         inherited = [np.zeros(0, np.int64)] + [source.seen for source in (donor, teacher) if source]
         seen = np.concatenate(inherited)
         kept = folders.kept_split(folder)
@@ -106,21 +110,26 @@ def _fit(
     on_epoch: Callable[[dict[str, Any]], object] | None,
 ) -> tuple[Variables, Progress]:
     settings, learner = config.train, learner_of(config, len(data.labels))
-    start = starting_state(learner, config.seed, settings.batch_size)
-    if donor:
-        variables = transfer.transplant(learner.network, start.variables, data.labels, donor)
-        start = start._replace(variables=variables)
-    examples = training_examples(data, config, teacher)
-    devices, count = runtime.devices_for(settings.batch_size), len(examples.segments)
+    examples, trunk = training_examples(data, config, teacher), Variables()
+    if learner.network.is_panel:
+        start, examples, trunk = panel.prepared(config, data, examples, donor, responses)
+    else:
+        start = starting_state(learner, config.seed, settings.batch_size)
+        if donor:
+            variables = transfer.transplant(learner.network, start.variables, data.labels, donor)
+            start = start._replace(variables=variables)
+
+    def whole(variables: Variables) -> Variables:
+        return variables | {"params": variables["params"] | trunk}
+
+    devices = runtime.devices_for(settings.batch_size, learner.on_summaries)
     feed = Feed(examples, settings.data_location, devices)
     order = training_order(config, examples)
-    epochs = max(settings.epochs, math.ceil(settings.min_steps / order.steps_per_epoch))
-    if epochs * order.steps_per_epoch >= 2**31:
-        raise UserError(f"{epochs:,} epochs are over the limit of 2³¹ steps. Lower train.epochs.")
+    epochs = epochs_of(config, order)
     say(
-        f"Training {parameter_count(start.variables):,} parameters on {count:,} segments of "
-        f"{len(data.labels)} classes for {epochs} epochs, on {runtime.hardware(devices)}, "
-        f"in {folder}."
+        f"Training {parameter_count(start.variables):,} parameters on "
+        f"{len(examples.segments):,} segments of {len(data.labels)} classes for {epochs} epochs, "
+        f"on {runtime.hardware(devices)}, in {folder}."
     )
 
     peak, record = settings.learning_rate, folder / "range_test.json"
@@ -136,7 +145,8 @@ def _fit(
             files.write_json(record, dataclasses.asdict(result))
 
     def validate(variables: Variables) -> dict[str, Any]:
-        return overall(_score(config, variables, data, "validation"))
+        model = SavedModel(config, data.labels, whole(variables), np.zeros(0, np.int64))
+        return overall(score_split(model, data, "validation"))
 
     total = np.int32(epochs * order.steps_per_epoch)
     with (
@@ -152,26 +162,8 @@ def _fit(
             validate=validate if len(data.part("validation")) else None,
             record=history if hosts.is_writer() else lambda _: None,
         )
-        return run_loop(job, start, checkpoints)
-
-
-def _logits(
-    config: Config, variables: Variables, data: Prepared, split: str
-) -> tuple[np.ndarray, np.ndarray]:
-    segments, owners = data.store.voters_of(data.part(split).index.to_numpy())
-    engine = Engine(config.network(len(data.labels)), variables)
-    return engine.logits_of(data.store, segments), owners
-
-
-def _score(
-    config: Config, variables: Variables, data: Prepared, split: str, temperature: float = 1.0
-) -> Scores:
-    logits, owners = _logits(config, variables, data, split)
-    multi_label, clips = config.train.multi_label, data.part(split).reset_index(drop=True)
-    segments = probabilities_of(logits, multi_label, temperature)
-    return Scores(
-        clips, data.labels, mean_by_owner(segments, owners), segments, owners, multi_label
-    )
+        variables, progress = run_loop(job, start, checkpoints)
+    return whole(variables), progress
 
 
 def _model(
@@ -181,26 +173,22 @@ def _model(
     seen: np.ndarray,
     devices: tuple[str, ...],
 ) -> SavedModel:
-    variables, temperature = as_stored(variables, config), 1.0
-    if config.train.calibrate:
-        logits, owners = _logits(config, variables, data, "validation")
-        indices = label_indices(data.part("validation"), data.labels, config.train.multi_label)
-        targets = one_hot(indices, len(data.labels))[owners]
-        temperature = fit_temperature(logits, targets, config.train.multi_label)
-    used = data.clips[data.clips["split"] != "test"]  # validation clips shape the model too
-    return SavedModel(
+    used = data.clips[data.clips["split"] != "test"]  # Validation clips shape the model too.
+    model = SavedModel(
         config=config,
         labels=data.labels,
-        variables=variables,
+        variables=as_stored(variables, config),
         seen=np.unique(np.concatenate([seen, used["fingerprint"], location_fingerprints(used)])),
         devices=tuple(sorted({*devices, *data.part("train").get("device", ())})),
-        temperature=temperature,
         knows_silence=bool(silent_classes(data)),
     )
+    if config.train.calibrate:
+        model = dataclasses.replace(model, temperature=validation_temperature(model, data))
+    return dataclasses.replace(model, familiar=familiar_of(model, data))
 
 
 def _finish(model: SavedModel, data: Prepared, progress: Progress, folder: Path) -> dict[str, Any]:
-    scores = _score(model.config, model.variables, data, "test", model.temperature)
+    scores = score_split(model, data, "test")
     clips = with_familiarity(scores.clips, model.seen)
     scores = dataclasses.replace(scores, clips=clips, trained_devices=model.devices)
     metrics = metrics_of(scores) | {
@@ -210,12 +198,12 @@ def _finish(model: SavedModel, data: Prepared, progress: Progress, folder: Path)
         "epoch": progress.best_epoch or len(progress.history),
     }
     if len(data.part("validation")):
-        validation = _score(model.config, model.variables, data, "validation", model.temperature)
-        metrics["validation"] = overall(validation)
+        metrics["validation"] = overall(score_split(model, data, "validation"))
     if hosts.is_writer():
         save_model(model, folder / "model")
         save_scores(scores, folder)
+        metrics["robustness"] = robustness(Classifier([model]), scores, most_seconds=_TRIAL_SECONDS)
         write_report(folder, folder.name, scores, metrics, model=model)
-        files.write_json(folder / "metrics.json", metrics)  # last: it marks the run as finished
+        files.write_json(folder / "metrics.json", metrics)  # It comes last, and marks the end.
     hosts.wait_for_all()
     return metrics

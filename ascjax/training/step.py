@@ -15,6 +15,7 @@ from ascjax.augment.pipeline import augmented_views
 from ascjax.components import Part
 from ascjax.config import Config
 from ascjax.errors import UserError
+from ascjax.frontends.views import Views
 from ascjax.machine import backend, runtime
 from ascjax.machine.parallel import DEVICES, data_parallel
 from ascjax.models.network import Network, Variables
@@ -32,13 +33,17 @@ class State(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One device's examples. `teacher` holds softened probabilities when distilling."""
+    """One device's examples. `teacher` holds softened probabilities when distilling.
 
-    pcm: Int16[Data, "*steps batch samples"]
+    A panel's `summaries` take the place of `pcm`. One of them is the flag "as_recorded".
+    """
+
+    pcm: Int16[Data, "*steps batch samples"] | None
     gains: Float[Data, "*steps batch"]
     targets: Float[Data, "*steps batch classes"]
     takes_response: Bool[Data, "*steps batch"]
     teacher: Float[Data, "*steps batch classes"] | None = None
+    summaries: dict[str, Any] | None = None
 
 
 class Constants(NamedTuple):
@@ -66,6 +71,10 @@ class Loss:
     def __call__(self, logits: Array, targets: Any, teacher: Any) -> Float[Array, ""]:
         sigmoid, softmax = optax.sigmoid_binary_cross_entropy, optax.softmax_cross_entropy
         entropy, chance = (sigmoid, 0.5) if self.multi_label else (softmax, 1 / targets.shape[1])
+        # Each of a panel's experts is scored on its own.
+        targets, teacher = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, logits.shape), (targets, teacher)
+        )
         smoothed = (1 - self.label_smoothing) * targets + self.label_smoothing * chance
         loss = entropy(logits, smoothed).mean()
         if teacher is None:
@@ -83,6 +92,7 @@ class Learner:
     augmentations: tuple[Part, ...]
     loss: Loss
     optimizer: Optimizer
+    on_summaries: bool = False
 
 
 def learner_of(config: Config, classes: int) -> Learner:
@@ -92,11 +102,14 @@ def learner_of(config: Config, classes: int) -> Learner:
         config.augmentations(),
         Loss(x.multi_label, x.label_smoothing, x.teacher_weight, x.teacher_temperature),
         Optimizer(x.optimizer, x.warmup, x.weight_decay, x.freeze, x.slow, x.slow_factor),
+        config.trains_on_summaries,
     )
 
 
 def initial_state(learner: Learner, seed: Any) -> State:
     variables = learner.network.init(jax.random.key(seed))
+    if learner.on_summaries:  # No step reads the trunk, so no checkpoint needs to hold it.
+        variables["params"].pop("trunk", None)
     moments = learner.optimizer.at(0.0, 0.0).init(variables["params"])
     return State(jnp.zeros((), jnp.int32), variables, moments)
 
@@ -111,19 +124,23 @@ def train_step(
     momentum = jnp.where(trains, momentum, _SWEEP_MOMENTUM)
     key = jax.random.fold_in(jax.random.key(constants.seed), 2 + constants.sweep)
     augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
-    views, targets = augmented_views(
-        augment_key,
-        jnp.asarray(batch.pcm) * batch.gains[:, None],
-        (batch.targets, batch.teacher),
-        network.views,
-        learner.augmentations,
-        sample_rate=network.sample_rate,
-        shard=DEVICES,
-        labels=batch.targets,
-        responses=constants.responses,
-        takes_response=batch.takes_response,
-        mixes=trains,
-    )
+    targets = batch.targets, batch.teacher
+    if batch.summaries:
+        views = Views(summaries=batch.summaries, as_recorded=batch.summaries["as_recorded"] > 0)
+    else:
+        views, targets = augmented_views(
+            augment_key,
+            jnp.asarray(batch.pcm) * batch.gains[:, None],
+            targets,
+            network.views,
+            learner.augmentations,
+            sample_rate=network.sample_rate,
+            shard=DEVICES,
+            labels=batch.targets,
+            responses=constants.responses,
+            takes_response=batch.takes_response,
+            mixes=trains,
+        )
 
     def loss_of(params: Any) -> tuple[Array, Any]:
         variables = {**state.variables, "params": optimizer.trainable(params)}

@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ascjax.config import Train
 from ascjax.errors import UserError, listing
-from ascjax.inference.saved import load_model
+from ascjax.inference.audioset_model import named_model
 from ascjax.models.adapter import is_within
 from ascjax.models.network import Network, Variables, Weights
 from ascjax.progress import say
@@ -33,13 +33,15 @@ class Donor:
     devices: tuple[str, ...] = ()
 
 
-def load_donor(source: str) -> Donor:
-    """Reads a run's folder, a `.safetensors` file, or `hf:OWNER/NAME` from Hugging Face."""
+def load_donor(source: str, cache_root: Path) -> Donor:
+    """Reads a run, `yamnet`, a `.safetensors` file or its folder, or `hf:OWNER/NAME`."""
     if source.startswith(HUB_PREFIX):
         return Donor(source, foreign=_tensors(download(source.removeprefix(HUB_PREFIX))))
     if source.endswith(".safetensors"):
         return Donor(source, foreign=_tensors(Path(source).expanduser()))
-    model = load_model(source)
+    if (path := Path(source, "model.safetensors").expanduser()).is_file():
+        return Donor(source, foreign=_tensors(path))
+    model = named_model(source, cache_root)
     weights = flatten_dict(model.variables)
     return Donor(source, weights, labels=model.labels, seen=model.seen, devices=model.devices)
 
@@ -79,6 +81,7 @@ def transplant(
             )
         given = importer(donor.foreign, fresh)
     head = {p for p in fresh if p in axes or is_within(p[1:], network.optional("head_layers", ()))}
+    head |= {path for path in fresh if network.is_panel and path[0] == "fitted"}
 
     def shape_for_donor(path: tuple[str, ...]) -> tuple[int, ...]:
         shape = list(fresh[path].shape)

@@ -79,7 +79,8 @@ def continued(folder: Path, config: Config) -> Config:
         unused = config.unused(predated)
         config = config.override({name: x for name, x in predated.items() if name not in unused})
     if differences := _config_differences(folder, config):
-        _refuse_if_results(folder, f"another config: {'; '.join(differences)}")
+        own = f"--config={folder / 'config.json'} goes on with its own"
+        _refuse_if_results(folder, f"another config: {listing(differences, 6)} ({own})")
     return config if _has_results(folder) else _for_a_new_run(config)
 
 

@@ -6,6 +6,7 @@ import platform
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from ascjax.progress import say
 from ascjax.training.examples import impulse_responses
 from ascjax.training.run import train
 from ascjax.training.step import Batch, Constants, learner_of, programs, starting_state, step_bytes
+from ascjax.training.summaries import summary_record
 from ascjax.workflows.describe import training_flops
 from ascjax.workflows.timing import timed
 
@@ -35,12 +37,19 @@ _TRAINING_SECONDS, _LEAST_STEPS, _MOST_FILES = 5.0, 4, 500
 
 def random_batch(config: Config, devices: int, steps: int = 1) -> Batch:
     rng, shape = np.random.default_rng(0), (devices, steps, config.train.batch_size // devices)
-    return Batch(
+    batch = Batch(
         pcm=rng.integers(-32_767, 32_767, (*shape, config.audio.segment_samples), np.int16),
         gains=np.full(shape, 1e-6, np.float32),
         targets=np.eye(CLASSES, dtype=np.float32)[rng.integers(0, CLASSES, shape)],
         takes_response=np.ones(shape, bool),
     )
+    if not config.trains_on_summaries:
+        return batch
+    fields: Any = summary_record(config.network()).fields
+    values = {
+        name: rng.normal(size=shape + x.shape).astype(x.base) for name, (x, _) in fields.items()
+    }
+    return batch._replace(pcm=None, summaries=values)
 
 
 class BareStep:
@@ -79,10 +88,18 @@ def benchmark(
     """
     most, flops = jax.local_device_count(), training_flops(config)
     rows: list[dict[str, Any]] = []
+    prediction, passes, once = _prediction(config), 1.0, 0.0
+    if config.trains_on_summaries:
+        # A panel summarises each copy once, and then trains on them all in each of its folds too.
+        copies = 1 + config.train.copies
+        passes = copies * config.train.blend_folds
+        once = copies / prediction[0]["segments_per_second"] / len(runtime.inference_lanes())
     for precision in precisions or [config.train.precision]:
         for size in batch_sizes or [config.train.batch_size]:
             variant = config.override({"train.precision": precision, "train.batch_size": size})
-            for devices in sorted({runtime.devices_for(size), 1}, reverse=True):
+            for devices in sorted(
+                {runtime.devices_for(size, config.trains_on_summaries), 1}, reverse=True
+            ):
                 say(f"Timing batch {size} at {precision} precision on {devices} of {most} devices.")
                 step = BareStep(variant, devices)
                 seconds, compile_seconds = timed(step)
@@ -99,7 +116,8 @@ def benchmark(
                         "flops_per_second": flops * size / seconds,
                         "compile_seconds": compile_seconds,
                         "memory_bytes": step.memory(),
-                        "projected_seconds": config.train.epochs * segments * seconds / size,
+                        "projected_seconds": segments
+                        * (once + passes * config.train.epochs * seconds / size),
                     }
                 )
     alone = next(row for row in rows if row["devices"] == 1)
@@ -113,7 +131,7 @@ def benchmark(
         "projected_for": {"segments": segments, "epochs": config.train.epochs},
         "train": rows,
         "stage_seconds_per_segment": _stages(config, alone),
-        "predict": _prediction(config),
+        "predict": prediction,
         "segments_per_second_on_files": _on_files(config, rows[0]),
     }
 
@@ -134,13 +152,13 @@ def _stages(config: Config, step: dict[str, Any]) -> dict[str, float]:
     augmented = jax.jit(lambda k, x: augmented_views(k, x, targets, *parts, shard=WHOLE, **context))
     front_end = timed(lambda: plain(cropped), 0.5)[0] / size
     both = max(front_end, timed(lambda: augmented(key, whole), 0.5)[0] / size)
-    rest = max(0.0, 1 / step["segments_per_second"] - both)
+    rest = max(0.0, 1 / step["segments_per_second"] - both * (not config.trains_on_summaries))
     return {"front_end": front_end, "augmentation": both - front_end, "network_and_update": rest}
 
 
 def _prediction(config: Config) -> list[dict[str, float]]:
     """One full batch at a time, on one device or core, from the host's memory and back."""
-    learner = learner_of(config, CLASSES)
+    learner = replace(learner_of(config, CLASSES), on_summaries=False)
     engine = Engine(learner.network, programs(learner).start(0).variables)
     audio = np.asarray(_audio(engine.sizes[0], config.audio.segment_samples))
     seconds, _ = timed(engine.job([(audio,)], len(audio)), 0.5)

@@ -1,6 +1,7 @@
 """A recipe's layers, parameters and multiply-accumulates, from its traced program."""
 
 import collections
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from ascjax.config import Config
+from ascjax.frontends.views import Views
 from ascjax.machine import backend
 from ascjax.models.network import Network, Variables, parameter_count
 from ascjax.tracing.macs import products
@@ -90,5 +92,9 @@ def training_flops(config: Config, classes: int = 10) -> int:
 
     with backend.target(backend.PLAIN):
         variables = learner.network.shapes()
-        traced = jax.make_jaxpr(jax.grad(total))(variables["params"], variables, _views(network))
+        views = _views(network)
+        if learner.on_summaries:
+            summarize = functools.partial(network.stage, name="summaries")
+            views = Views(summaries=jax.eval_shape(summarize, variables, views))
+        traced = jax.make_jaxpr(jax.grad(total))(variables["params"], variables, views)
     return 2 * sum(macs for _, macs in products(traced.jaxpr))

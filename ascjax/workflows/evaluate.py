@@ -1,6 +1,7 @@
 """Scores saved models on clips that none of them has learned from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from ascjax.data import splits
 from ascjax.data.dataset import Dataset, audio_clips, label_indices
 from ascjax.data.layouts import Data, load_dataset
 from ascjax.data.recording import BadAudioError
+from ascjax.data.responses import read_responses
 from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError
+from ascjax.evaluation import robustness as trials
 from ascjax.evaluation.metrics import metrics_of
 from ascjax.evaluation.paired import paired_difference
 from ascjax.evaluation.report import write_report
-from ascjax.evaluation.scores import Scores, save_scores
+from ascjax.evaluation.scores import Scores, save_scores, scores_of
 from ascjax.inference.classifier import Classifier, load
 from ascjax.progress import say
 
@@ -38,7 +41,7 @@ def score(
         clips = clips[clips["split"] == "test"]
     label_indices(clips, classifier.labels, classifier.multi_label)  # refuses unknown labels
     sources, known = audio_clips(clips), set(classifier.seen.tolist())
-    bad, prints, by_clip, by_segment = {}, [], [], []
+    bad, prints, predictions = {}, [], []
     answers = classifier.answers(sources, 0, "Scoring", known)
     for source, (fingerprint, result) in zip(sources, answers, strict=True):
         if isinstance(result, BadAudioError):
@@ -46,8 +49,7 @@ def score(
             continue
         prints.append(fingerprint)
         if result is not None:
-            by_clip.append(result.probabilities)
-            by_segment.append(result.timeline.probabilities[result.timeline.votes])
+            predictions.append(replace(result, embedding=result.embedding[:0].copy()))
     refuse_or_skip(bad, skip_bad_files)
     clips = clips[[source not in bad for source in sources]].assign(fingerprint=prints)
     if clips.empty:
@@ -63,16 +65,8 @@ def score(
         say(f"Left out {seen.sum():,} clips that a model trained on; scoring {(~seen).sum():,}.")
     familiar = np.concatenate([classifier.seen, splits.location_fingerprints(clips[seen])])
     clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), familiar)
-    scores = Scores(
-        clips=clips,
-        labels=classifier.labels,
-        clip_probabilities=np.stack(by_clip),
-        segment_probabilities=np.concatenate(by_segment),
-        owners=np.repeat(np.arange(len(clips)), [len(part) for part in by_segment]),
-        multi_label=classifier.multi_label,
-        trained_devices=tuple(sorted({d for m in classifier.members for d in m.devices})),
-    )
-    return scores, int(seen.sum())
+    devices = tuple(sorted({device for x in classifier.members for device in x.devices}))
+    return replace(scores_of(clips, predictions), trained_devices=devices), int(seen.sum())
 
 
 def evaluate(
@@ -83,16 +77,25 @@ def evaluate(
     holdout: str | None = None,
     without: str | None = None,
     skip_bad_files: bool = False,
+    robustness: bool = False,
+    microphones: files.PathLike | None = None,
 ) -> dict[str, Any]:
-    """Returns the metrics. With `output`, also writes them there, with predictions and a report."""
+    """Returns the metrics. With `output`, also writes them there, with predictions and a report.
+
+    With `robustness`, the clips are also scored at other levels and bandwidths, as MP3s, and
+    through simulated microphones. A folder of responses, as `microphones`, adds real ones.
+    """
     folder = Path(output).expanduser() if output else None
     classifier = model if isinstance(model, Classifier) else load(model)
     classifier = Classifier(classifier.members, without) if without else classifier
     dataset = load_dataset(data)
+    responses = read_responses(microphones, trials.RATE) if microphones else None
     if folder:
         outputs.claim_folder(folder, "an evaluation")
     scores, left_out = score(classifier, dataset, holdout, skip_bad_files)
     metrics = metrics_of(scores) | {"seen_clips_left_out": left_out}
+    if robustness or microphones:
+        metrics["robustness"] = trials.robustness(classifier, scores, responses)
     if folder:
         save_scores(scores, folder)
         alone = classifier.members[0] if len(classifier.members) == 1 else None

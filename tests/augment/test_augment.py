@@ -2,11 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
 import scipy.stats
 
 from ascjax import augment
 from ascjax.augment import draws, vocoder
-from ascjax.augment.pipeline import augmented_views
+from ascjax.augment.pipeline import augmented_audio, augmented_views
 from ascjax.machine.parallel import WHOLE
 from tests.support import RATE, assert_close, peak_hz, tiny, tone
 
@@ -136,3 +137,38 @@ def test_recolouring_adds_only_what_varies_within_a_class():
     assert np.ptp(added[:, 1], axis=1).max() < 1e-3  # the same in every frame
     assert (np.abs(added[:, 1, 0, 0]) > 1e-3).sum() == 20
     assert np.abs(added[labels != 0, 1]).max() > 1
+
+
+def test_a_simulated_microphone_is_a_filter_that_keeps_the_level():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, RATE)).astype("f")
+    heard = jax.jit(lambda key, x: augment.microphone(key, x, sample_rate=RATE))
+    gains = [
+        np.log(
+            scipy.signal.welch(heard(key, x), nperseg=128)[1]
+            / scipy.signal.welch(x, nperseg=128)[1]
+        )
+        for key, x in ((KEY, a), (KEY, b), (jax.random.key(1), a))
+    ]
+    assert np.std(heard(KEY, a)) == pytest.approx(a.std(), rel=0.01)
+    assert np.std((gains[0] - gains[1])[3:]) < 0.15 < np.std((gains[0] - gains[2])[3:])
+
+
+def test_bandwidth_removes_only_what_lies_above_its_edge():
+    low, high = tone(500, noise=0), tone(2500, noise=0)
+    kept = augment.bandwidth(KEY, low + high, sample_rate=RATE, bandwidth_range=(2000, 2000))
+    assert_close(kept[200:-200], low[200:-200], 1e-3)
+
+
+def test_the_codec_keeps_a_sound_and_adds_some_noise():
+    audio = tone(1000, noise=0.001)
+    coded = augment.codec(KEY, audio, sample_rate=RATE)
+    assert coded.shape == audio.shape and 0.001 < np.std(coded - audio) < 0.3 * audio.std()
+
+
+def test_examples_that_a_recorder_changed_are_marked():
+    audio = np.stack([tone(440, 0.24, seed=seed) for seed in range(16)])
+    parts = tiny(augment__microphone=0.5, augment__gain_db=3).augmentations()
+    changed, as_recorded = augmented_audio(KEY, audio, parts, sample_rate=RATE, shard=WHOLE)
+    is_alike = [np.corrcoef(a, b)[0, 1] > 1 - 1e-6 for a, b in zip(audio, changed, strict=True)]
+    assert as_recorded.tolist() == is_alike and 2 < sum(is_alike) < 14

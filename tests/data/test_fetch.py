@@ -11,6 +11,7 @@ import pytest
 from ascjax import UserError
 from ascjax.data.fetch import Archive, catalogue, fetch
 from ascjax.data.layouts import load_dataset
+from ascjax.data.weights import Published, weights_file
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -110,3 +111,21 @@ def test_the_catalogue_has_audio_and_no_video():
     names = [archive.name for archive in catalogue()["tau2021-av"]]
     assert sum(".audio." in name for name in names) == 8
     assert not any(".video." in name for name in names)
+
+
+def test_weights_download_once_or_come_from_the_users_folder(site, tmp_path, monkeypatch):
+    monkeypatch.delenv("ASCJAX_WEIGHTS_DIR", raising=False)
+    (site.folder / "w").write_bytes(b"weights")
+    file = Published("w", f"{site.address}/w", 7, hashlib.sha256(b"weights").hexdigest())
+    for _ in range(2):
+        assert weights_file(file, tmp_path / "cache").read_bytes() == b"weights"
+    (tmp_path / "cache/weights/w").write_bytes(b"damaged")
+    assert weights_file(file, tmp_path / "cache").read_bytes() == b"weights"
+    monkeypatch.setenv("ASCJAX_WEIGHTS_DIR", str(site.folder))
+    assert weights_file(file, tmp_path / "empty") == site.folder / "w" and len(site.requests) == 2
+    (site.folder / "w").write_bytes(b"altered")
+    with pytest.raises(UserError, match="not the published file"):
+        weights_file(file, tmp_path / "empty")
+    monkeypatch.delenv("ASCJAX_WEIGHTS_DIR")
+    with pytest.raises(UserError, match="Fetch http.*save it as .*ASCJAX_WEIGHTS_DIR"):
+        weights_file(file, tmp_path / "empty")

@@ -10,7 +10,7 @@ from ascjax.evaluation import tables
 from ascjax.evaluation.metrics import metrics_of, summarize
 from ascjax.evaluation.paired import paired_difference
 from ascjax.evaluation.report import write_report
-from ascjax.evaluation.scores import Scores, load_scores, mean_by_owner, save_scores
+from ascjax.evaluation.scores import Scores, load_scores, save_scores
 from ascjax.evaluation.tables import Table
 from tests.support import tone, write
 
@@ -21,7 +21,9 @@ def scores_of(right, labels=("a", "b"), **columns):
     clips = pd.DataFrame({"filename": names, "label": labels[0]} | columns)
     segments = np.where(np.repeat(right, 2)[:, None], [0.9, 0.1], [0.2, 0.8])
     owners = np.arange(len(right)).repeat(2)
-    return Scores(clips, labels, mean_by_owner(segments, owners), segments, owners)
+    return Scores(
+        clips, labels, pd.DataFrame(segments).groupby(owners).mean().to_numpy(), segments, owners
+    )
 
 
 def test_metrics_match_scikit_learn():

@@ -61,7 +61,9 @@ def test_a_timeline_follows_the_scene_with_no_new_compilation(trained):
 def test_smoothing_averages_neighbours():
     spans = np.array([[0.0, 1], [1, 2], [2, 3], [3, 4]])
     for silent, expected in (([0, 0, 0, 0], [3, 2, 2, 0]), ([0, 1, 0, 0], [0, 6, 0, 0])):
-        timeline = Timeline(spans, np.array([[0.0], [6], [0], [0]]), np.array(silent, bool))
+        timeline = Timeline(
+            spans, np.array([[0.0], [6], [0], [0]]), np.array(silent, bool), np.zeros(4)
+        )
         np.testing.assert_allclose(timeline.smoothed(2).probabilities[:, 0], expected)
 
 
@@ -93,7 +95,7 @@ def test_a_multi_label_answer_is_every_class_over_the_threshold_or_none():
 
 
 def test_an_ensemble_matches_labels_by_name_across_rates(trained):
-    config = tiny("compact", audio__sample_rate=16_000, audio__segment_seconds=0.5)
+    config = tiny("texture", audio__sample_rate=16_000, audio__segment_seconds=0.5)
     members = load_model(trained), random_model(config, ("mid", "high", "low"))
     first, second = (Classifier([m]).predict(tone(900), RATE).probabilities for m in members)
     both = Classifier(members).predict(tone(900), RATE).probabilities
@@ -117,10 +119,10 @@ def test_the_branches_latents_sum_to_the_whole(trained):
         (tiny(model__widths=(4, 4)), "onnx"),
         (tiny(model__first_layer="gabor", model__fusion="mfb", features__min_max=True), "onnx"),
         (tiny("resnext", train__multi_label=True, features__cqt_fmin=10.0), "onnx"),
-        (tiny("compact", features__n_fft=100), "onnx"),
+        (tiny("texture", features__n_fft=100), "onnx"),
         (tiny(model__widths=(4, 4)), "stablehlo"),
         (tiny("resnext"), "stablehlo"),
-        (tiny("compact"), "stablehlo"),
+        (tiny("texture"), "stablehlo"),
     ],
 )
 def test_exports_take_any_batch_and_carry_their_labels(config, suffix, tmp_path):

@@ -21,7 +21,7 @@ torch_models = pytest.importorskip("tools.torch_models")
     [
         tiny("fusion", model__widths=(4, 6), model__dropout=0),
         tiny("resnext", model__widths=(8, 16), model__depths=(2, 1), model__dropout=0),
-        tiny("compact", model__widths=(4, 6), model__head=(), model__dropout=0),
+        tiny("texture", model__widths=(4, 6), model__head=(), model__dropout=0),
     ],
     ids=lambda config: config.name,
 )
@@ -79,7 +79,9 @@ def test_timm_weights_give_pytorchs_logits():
 
     network = config.network(3)
     fresh = jax.tree.map(lambda x: np.zeros(x.shape, "f"), network.shapes())
-    ours = transfer.transplant(network, fresh, "abc", donor := transfer.load_donor(str(path)))
+    ours = transfer.transplant(
+        network, fresh, "abc", donor := transfer.load_donor(str(path), tmp_path)
+    )
     stem = ours["params"]["trunk"]["conv1"]["kernel"]
     assert_close(stem[:, :, 1], weights["conv1.weight"].sum(1).permute(1, 2, 0).numpy() / 2, 1e-6)
 

@@ -13,7 +13,7 @@ import pytest
 import ascjax
 from ascjax import UserError
 from ascjax.cores import usable_cores
-from ascjax.inference.engine import Engine
+from ascjax.inference.engine import Engine, Results
 from ascjax.machine import backend, hosts, runtime, sharded_rows
 from tests.support import RATE, tiny, tone
 
@@ -80,10 +80,10 @@ def test_mixed_precision_and_a_vmapped_range_test_on_four_devices(tones, tmp_pat
 def test_nearly_every_row_is_real_for_many_files_of_any_length(trained, monkeypatch):
     def counted(self, parts, size):
         batches.append((sum(len(rows[0]) for rows in parts), size))
-        return lambda: [np.zeros((size, 3)), np.zeros((size, 1))]
+        return lambda: Results(*(np.ones((size, width)) for width in (3, 1, 1, 1, 0, 0)))
 
     with backend.target("cuda"):
-        sizes = runtime.inference_batches(48_000, 0)
+        sizes = runtime.inference_batches(48_000, True)
     monkeypatch.setattr(runtime, "inference_batches", lambda *_: sizes)
     monkeypatch.setattr(Engine, "job", counted)
     for lengths in ([100] * 1000, np.random.default_rng(0).integers(100, 30_000, 1000)):

@@ -47,7 +47,7 @@ def test_silent_clipped_and_constant_audio_stay_finite(config):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("name", ["fusion", "resnext", "compact"])
+@pytest.mark.parametrize("name", ["fusion", "resnext", "texture"])
 def test_full_size_steps_lower_for_accelerators(name, platform):
     config = ascjax.recipe(name).override({"train.batch_size": 4})
     learner = learner_of(config, CLASSES)
@@ -69,7 +69,7 @@ def test_full_size_steps_lower_for_accelerators(name, platform):
 
 def test_label_smoothing_and_a_sweeps_settings_reach_the_update():
     # A zeroed output layer predicts chance, so its bias's gradient is chance less the mean target.
-    config = tiny("compact", model__head=(), train__optimizer="sgd", augment__mixup=1)
+    config = tiny("texture", model__head=(), train__optimizer="sgd", augment__mixup=1)
     config.train.label_smoothing = 0.25
     batch = random_batch(config, 2)
     sweep = CONSTANTS._replace(peak_rate=np.float32(0.5), sweep=np.int32(0))

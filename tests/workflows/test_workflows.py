@@ -188,10 +188,10 @@ def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
 
 
 def test_an_entry_names_what_a_system_really_uses():
-    compact, waveform = ascjax.recipe("compact"), ascjax.recipe("waveform")
+    texture, waveform = ascjax.recipe("texture"), ascjax.recipe("waveform")
     expected = ["random cropping", "random gain", "spectral recolouring", "Freq-MixStyle"]
-    assert [part.component.title for part in compact.augmentations()] == expected
-    assert titles(compact.network().views) == ["log-mel energies"]
+    assert [part.component.title for part in texture.augmentations()] == expected
+    assert titles(texture.network().views) == ["log-mel energies"]
     assert titles(waveform.network().views) == ["raw waveform"]
 
 
@@ -211,7 +211,10 @@ def test_fine_tuning_keeps_the_head_only_for_classes_that_the_donor_knows(traine
         fresh = programs(learner).start(1).variables
         return fresh["params"], transfer.transplant(learner.network, fresh, labels, donor)["params"]
 
-    donor, old = transfer.load_donor(str(trained)), load_model(trained).variables["params"]
+    donor, old = (
+        transfer.load_donor(str(trained), tmp_path),
+        load_model(trained).variables["params"],
+    )
     fresh, params = started(tiny(), "abcd")
     np.testing.assert_equal(params["spectrogram"], old["spectrogram"])
     np.testing.assert_array_equal(params["dense0"]["kernel"], fresh["dense0"]["kernel"])
