@@ -5,12 +5,14 @@ import io
 import os
 import sys
 
+from ascjax import __version__
 from ascjax.cli import flags
 from ascjax.errors import UserError
 
 _MODULES = {
     "training": ("train", "crossval", "study", "describe", "benchmark"),
-    "models": ("predict", "evaluate", "compare", "export", "submit"),
+    "predict": ("predict",),
+    "models": ("evaluate", "compare", "export", "submit"),
     "data": ("check", "fetch", "cache"),
 }
 
@@ -21,6 +23,9 @@ def main(arguments: list[str]) -> int:
         if not arguments or {"-h", "--help", "--helpfull"} & set(arguments):
             print(flags.help_text(arguments))
             return 0
+        if "--version" in arguments:
+            print(f"ascjax {__version__}")
+            return 0
         call = flags.parse(arguments)
         module = next(name for name, commands in _MODULES.items() if call.command in commands)
         if "plugin" in flags.COMMANDS[call.command].flags:
@@ -29,7 +34,7 @@ def main(arguments: list[str]) -> int:
             set_up(call)
         getattr(importlib.import_module(f"ascjax.cli.{module}"), call.command)(call)
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `ascjax predict ... | head`
+    except BrokenPipeError:  # The reader has left, as in `ascjax predict ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UserError, OSError) as error:
@@ -46,7 +51,7 @@ def main(arguments: list[str]) -> int:
 
 
 def run() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # results are UTF-8, whatever the locale
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.exit(main(sys.argv[1:]))
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 # What an evaluation, a cross-validation or a study may write at the top of its folder.
 _RESULTS = (
     "report.html metrics.json predictions.csv scores.npz crossval.md crossval.csv study.md "
-    "study.csv study.png"
+    "study.csv study.png suspects.csv"
 ).split()
 _FLOAT = r"-?\d+\.\d+|-?[\d.]+e[+-]\d+"
 _DCASE = rb"\Afilename\tscene_label\t.*\n.*(?:\t(?:[01]\.\d+|[\d.]+e-\d+)){2}\n"
@@ -48,26 +48,34 @@ def claim_file(path: files.PathLike, command: str) -> None:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if not _is_own(data, command):
                 raise UserError(
-                    f"{path} would be overwritten, and is not an earlier output of this command. "
-                    "Name another file, or remove that one."
+                    f"{path} would be overwritten, and is not an earlier output of this command, "
+                    "or is one that you may have corrected. Name another file, or remove that one."
                 )
     _require_writable(path.parent)
 
 
 def _is_prediction_table(data: mmap.mmap) -> bool:
     """A table with corrected labels, or with more columns, has become a user's manifest."""
-    if not re.match(rb"filename,(start,end,)?label,(?!true_label,)[^\r\n]*\n.", data):
+    if not re.match(
+        rb"filename,(start,end,)?label,(?!true_label,|confidence\r?\n)[^\r\n]*\n.", data
+    ):
         return False
     lines = (line.decode(errors="replace").replace("\r", "") for line in iter(data.readline, b""))
     header = next(rows := csv.reader(lines))
     first = header.index("label") + 1
-    classes = [name for name in header[first:] if not re.fullmatch(r"embedding_\d+", name)]
+    columns = [name for name in header[first:] if not re.fullmatch(r"embedding_\d+", name)]
+    is_ranked = columns[:2] == ["class_1", "probability_1"]
 
     def is_as_written(row: list[str]) -> bool:
-        if len(row) != len(header) or not all(re.fullmatch(_FLOAT, x) for x in row[first:]):
+        classes, values = columns, row[first:]
+        if is_ranked:
+            classes, values = values[: len(columns) : 2], values[1 : len(columns) : 2]
+        if len(row) != len(header) or not all(re.fullmatch(_FLOAT, x) for x in values):
             return False
-        ranked = sorted(zip(classes, map(float, row[first:]), strict=False), key=lambda x: -x[1])
+        ranked = sorted(zip(classes, map(float, values), strict=False), key=lambda x: -x[1])
         likely = ";".join(name for name, probability in ranked if probability > 0.5)
+        if is_ranked and ranked[-1][1] > 0.5:  # The label also has classes that are not listed.
+            return row[first - 1].startswith(likely)
         return row[first - 1] in ("", likely) or dict(ranked).get(row[first - 1]) == ranked[0][1]
 
     return all(map(is_as_written, rows))

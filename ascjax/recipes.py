@@ -5,9 +5,9 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ascjax import files
 from ascjax.components import run_file
@@ -15,8 +15,6 @@ from ascjax.errors import UserError, suggestion
 
 if TYPE_CHECKING:  # A config brings JAX with it, and `--help` lists the recipes.
     from ascjax.config import Config
-
-T = TypeVar("T")
 
 # A wheel carries the recipes inside the package; a checkout keeps them beside it.
 _PACKAGE = Path(__file__).parent
@@ -68,12 +66,33 @@ def recipe(source: "str | os.PathLike[str] | Config") -> "Config":
         return config.checked()
 
 
-def study(source: str | os.PathLike[str] | Study) -> Study:
-    """Returns a study from a shipped name, a Python file or a study."""
-    if isinstance(source, Study):
-        return source
-    found, name = _run(source, SHIPPED / "studies", Study)
-    return Study(found.variants, found.seeds, found.published_on, name)
+def study(
+    source: "str | os.PathLike[str] | Study | Config",
+    vary: Mapping[str, Sequence[Any]] | None = None,
+) -> Study:
+    """Returns a study from a shipped name, a Python file or a study, or makes one of a recipe.
+
+    `vary` gives one setting of that recipe, and its values.
+    """
+    from ascjax.config import Config
+
+    found: Any = source
+    if isinstance(source, str | os.PathLike) and not str(source).lower().endswith(".json"):
+        is_recipe = str(source) in shipped_names()
+        found, name = _run(source, SHIPPED if is_recipe else SHIPPED / "studies", (Study, Config))
+        found = replace(found, name=name)
+    if isinstance(found, Study):
+        if vary:
+            raise UserError(f"{found.name} has its own variants. --vary goes with a recipe.")
+        return found
+    config = recipe(found)
+    if not vary:
+        return Study([Variant(config.name, config)], name=f"{config.name}-seeds")
+    (setting, values), *others = vary.items()
+    if others or setting == "seed":
+        raise UserError("A study varies one setting, and its seeds are set by --seeds.")
+    variants = [Variant(f"{setting}={value}", config, {setting: value}) for value in values]
+    return Study(variants, name=f"{config.name}-{setting}")
 
 
 def load_plugin(source: files.PathLike) -> None:
@@ -112,13 +131,15 @@ def shipped_names(folder: Path = SHIPPED) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.py"))
 
 
-def _run(source: str | os.PathLike[str], folder: Path, kind: type[T]) -> tuple[T, str]:
+def _run(source: str | os.PathLike[str], folder: Path, kind: Any) -> tuple[Any, str]:
+    """What a file's get_config() returns, which must be of this type or types, and its name."""
     path, names = Path(source).expanduser(), shipped_names(folder)
+    wanted = (kind[0] if isinstance(kind, tuple) else kind).__name__
     if str(source) in names:
         path = folder / f"{source}.py"
     if not path.is_file():
         raise UserError(
-            f"{str(source)!r} is neither a file nor a shipped {kind.__name__.lower()}. "
+            f"{str(source)!r} is neither a file nor a shipped {wanted.lower()}. "
             + suggestion(path.stem, names)
         )
     with _blaming(path, "must define a get_config() that runs"):
@@ -126,6 +147,6 @@ def _run(source: str | os.PathLike[str], folder: Path, kind: type[T]) -> tuple[T
     if not isinstance(result, kind):
         raise UserError(
             f"get_config() in {path} returns a {type(result).__name__}, but this command "
-            f"takes an ascjax.{kind.__name__}. Studies run with `ascjax study`."
+            f"takes an ascjax.{wanted}. Studies run with `ascjax study`."
         )
     return result, path.stem

@@ -20,7 +20,12 @@ Fraction = Annotated[float, Meta(ge=0, lt=1)]
 
 @dataclass(slots=True)
 class Audio:
-    """How recordings are cut into the segments that a model classifies."""
+    """How recordings are cut into the segments that a model classifies.
+
+    Settings:
+        sample_rate: Every recording is resampled to this rate, in Hz.
+        segment_seconds: The length of the audio that the model classifies at a time.
+    """
 
     sample_rate: Annotated[int, Meta(ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)] = 48_000
     segment_seconds: Annotated[float, Meta(ge=0.01, le=60)] = 1.0

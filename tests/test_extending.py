@@ -135,6 +135,7 @@ def test_macs_come_from_the_trace():
     assert rows["MultiHeadDotProductAttention_0/query"] == 3 * 32 * 32
 
 
+@pytest.mark.slow
 def test_a_study_varies_a_setting_with_a_range_test_and_a_teacher(trained, tones):
     search = {"train.optimizer": "sgd", "train.learning_rate": None, "range_test.sweeps": 1}
     changes = shrunk("mine", train__epochs=1, train__teacher=str(trained)) | search

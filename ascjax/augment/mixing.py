@@ -24,7 +24,12 @@ def mixup(
     mixup: Probability = 0.5,
     mixup_alpha: Positive = 0.2,
 ) -> T:
-    """Mixes every array in `batch` with one weight and one permutation of the global batch."""
+    """Mixes every array in `batch` with one weight and one permutation of the global batch.
+
+    Settings:
+        mixup: The chance of mixup for each batch.
+        mixup_alpha: The parameter of the Beta distribution of its weight.
+    """
     chance_key, weight_key, order_key = jax.random.split(key, 3)
     weight = draws.symmetric_beta(weight_key, mixup_alpha)
     weight = jnp.where(jax.random.bernoulli(chance_key, float(mixup) * mixes), weight, 1)

@@ -49,6 +49,9 @@ def microphone(
 
     The response falls away below 10 to 300 Hz and above 4 to 24 kHz. In between it has broad and
     narrow ripples, each with a deviation of about `microphone_db`.
+
+    Settings:
+        microphone_db: The depth of the ripples in the response.
     """
     low_key, high_key, slope_key, *ripple_keys = jax.random.split(key, 6)
 
@@ -84,7 +87,11 @@ def bandwidth(
     sample_rate: int,
     bandwidth_range: tuple[Hertz, Hertz] = (3_500.0, 16_000.0),
 ) -> Audio:
-    """Removes everything above a random frequency, as saving at a lower sample rate does."""
+    """Removes everything above a random frequency, as saving at a lower sample rate does.
+
+    Settings:
+        bandwidth_range: The lowest and the highest edge, in Hz.
+    """
     edge = _log_uniform(key, *bandwidth_range)
     return _filtered(audio, sample_rate, lambda hz: jnp.clip(20 * (1 - hz / edge), 0, 1) ** 2)
 

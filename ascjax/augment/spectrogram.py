@@ -18,7 +18,11 @@ Spectrograms = Float[Array, "batch bins frames channels"]
 
 @augmentation("roll", on="spectrogram", switches=("shift_frames",), title="time shifting")
 def roll(key: PRNGKeyArray, x: Spectrogram, *, shift_frames: NonNegative = 90.0) -> Spectrogram:
-    """Rotates in time by a normally distributed number of frames, with this deviation."""
+    """Rotates in time by a normally distributed number of frames, with this deviation.
+
+    Settings:
+        shift_frames: The deviation of a circular shift of the spectrogram.
+    """
     frames = jnp.round(shift_frames * jax.random.normal(key, (), jnp.float32)).astype(jnp.int32)
     return jnp.roll(x, frames, axis=1)
 
@@ -41,6 +45,9 @@ def recolour(
     """Adds a random multiple of how a partner's mean spectrum departs from that of its class.
 
     Rooms and microphones colour all classes alike, so each learns from the others what to ignore.
+
+    Settings:
+        recolour: The deviation of the multiple of another example's colour that is added.
     """
     weight_key, order_key = jax.random.split(key)
     spectra = x.mean(2).reshape(len(x), -1)
@@ -64,7 +71,12 @@ def mixstyle(
     mixstyle: Probability = 0.0,
     mixstyle_alpha: Positive = 0.3,
 ) -> Spectrograms:
-    """Freq-MixStyle: mixes each bin's mean and deviation over time, as another device would."""
+    """Freq-MixStyle: mixes each bin's mean and deviation over time, as another device would.
+
+    Settings:
+        mixstyle: The chance of Freq-MixStyle for each batch.
+        mixstyle_alpha: The parameter of the Beta distribution of its weights.
+    """
     chance_key, weight_key, order_key = jax.random.split(key, 3)
     draw = jax.vmap(lambda k: draws.symmetric_beta(k, mixstyle_alpha).reshape(1, 1, 1))
     weight = draw(shard.keys(weight_key, len(x)))
@@ -85,7 +97,13 @@ def spec_augment(
     spec_mask_bins: Probability = 0.125,
     spec_mask_frames: Probability = 0.125,
 ) -> Spectrogram:
-    """Sets some bands, and as many stretches of time, to the mean. Each is up to a share wide."""
+    """Sets some bands, and as many stretches of time, to the mean. Each is up to a share wide.
+
+    Settings:
+        spec_masks: SpecAugment's masks on each axis.
+        spec_mask_bins: The largest share of the bands in one mask.
+        spec_mask_frames: The largest share of the frames in one mask.
+    """
 
     def spans(key: PRNGKeyArray, size: int, most: float) -> Array:
         keys = jax.random.split(key, spec_masks)

@@ -22,7 +22,11 @@ Speed = Annotated[float, Meta(ge=0.25, le=4)]
 def crop(
     key: PRNGKeyArray, audio: Audio, *, sample_rate: int, crop_seconds: Positive | None = None
 ) -> Float[Array, " length"]:
-    """A random stretch of this length, or all of the audio if it is no longer."""
+    """A random stretch of this length, or all of the audio if it is no longer.
+
+    Settings:
+        crop_seconds: Train on a random crop of each segment, of this length.
+    """
     length = min(round(crop_seconds * sample_rate), len(audio)) if crop_seconds else len(audio)
     start = jax.random.randint(key, (), 0, len(audio) - length + 1)
     return jax.lax.dynamic_slice_in_dim(audio, start, length)
@@ -48,6 +52,12 @@ def impulse_response(
     """Convolves some examples with one of the `responses`, and cuts the tail.
 
     A run fills in `responses` from the folder, and `takes_response` from the device's name.
+
+    Settings:
+        impulse_response: The chance that an example is convolved with a response.
+        impulse_response_dir: A folder of responses, of which the first second is used.
+        impulse_response_device: If the data names devices, only this one's clips are changed. None
+            means all.
     """
     size = 2 ** math.ceil(math.log2(audio.shape[1] + responses.shape[1] - 1))
 
@@ -65,7 +75,11 @@ def impulse_response(
 def time_stretch(
     key: PRNGKeyArray, audio: Audio, *, stretch_range: tuple[Speed, Speed] = (0.8, 1.25)
 ) -> Audio:
-    """Plays at a random speed and the same pitch."""
+    """Plays at a random speed and the same pitch.
+
+    Settings:
+        stretch_range: The lowest and the highest speed.
+    """
     return vocoder.stretched(audio, draws.uniform(key, *stretch_range))
 
 
@@ -73,7 +87,11 @@ def time_stretch(
 def pitch_shift(
     key: PRNGKeyArray, audio: Audio, *, pitch_semitones: Annotated[float, Meta(gt=0, le=24)] = 4.0
 ) -> Audio:
-    """Moves the pitch by up to this much either way, at the same speed."""
+    """Moves the pitch up or down, at the same speed.
+
+    Settings:
+        pitch_semitones: The largest change of pitch.
+    """
     semitones = draws.uniform(key, -pitch_semitones, pitch_semitones)
     return vocoder.transposed(audio, semitones, pitch_semitones)
 
@@ -85,7 +103,11 @@ def noise(
     *,
     noise_range: tuple[NonNegative, NonNegative] = (0.001, 0.015),
 ) -> Audio:
-    """Adds Gaussian noise of a random amplitude."""
+    """Adds Gaussian noise of a random amplitude.
+
+    Settings:
+        noise_range: The lowest and the highest amplitude of the noise.
+    """
     level_key, noise_key = jax.random.split(key)
     hiss = jax.random.normal(noise_key, audio.shape, audio.dtype)
     return audio + draws.uniform(level_key, *noise_range) * hiss
@@ -93,13 +115,21 @@ def noise(
 
 @augmentation("time_mask", title="time masking")
 def time_mask(key: PRNGKeyArray, audio: Audio, *, time_mask_fraction: Probability = 0.5) -> Audio:
-    """Silences one stretch of up to this share of the length."""
+    """Silences one random stretch.
+
+    Settings:
+        time_mask_fraction: The largest share of an example to silence.
+    """
     return jnp.where(draws.random_span(key, len(audio), time_mask_fraction), 0, audio)
 
 
 @augmentation("gain", switches=("gain_db",), title="random gain")
 def gain(key: PRNGKeyArray, audio: Audio, *, gain_db: NonNegative = 0.0) -> Audio:
-    """Changes the level by up to this much either way."""
+    """Changes the level by up to this much either way.
+
+    Settings:
+        gain_db: The largest random change of level, either way.
+    """
     return audio * 10 ** (draws.uniform(key, -gain_db, gain_db) / 20)
 
 
@@ -107,6 +137,10 @@ def gain(key: PRNGKeyArray, audio: Audio, *, gain_db: NonNegative = 0.0) -> Audi
 def shift(
     key: PRNGKeyArray, audio: Audio, *, sample_rate: int, shift_seconds: NonNegative = 0.5
 ) -> Audio:
-    """Rotates by up to this much either way."""
+    """Rotates by up to this much either way.
+
+    Settings:
+        shift_seconds: The largest circular shift of the waveform.
+    """
     most = round(shift_seconds * sample_rate)
     return jnp.roll(audio, jax.random.randint(key, (), -most, most + 1))

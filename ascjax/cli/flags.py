@@ -14,6 +14,7 @@ class Command:
     """Flags' names are separated by spaces. `operand` is what may follow the command."""
 
     summary: str
+    example: str
     required: str = ""
     optional: str = ""
     operand: str = ""
@@ -28,46 +29,73 @@ _RUNS = "workdir skip_bad_files distributed coordinator num_processes process_id
 COMMANDS = {
     "train": Command(
         "Train, evaluate and save (the default). Run it again to resume. With no --data, a demo.",
+        "--config=pretrained --data=recordings",
         "config",
         f"data holdout {_RUNS}",
     ),
     "evaluate": Command(
         "Score a model or an ensemble on test clips.",
+        "--model=runs/a --data=recordings --robustness --output=results",
         "model data",
         "output holdout robustness microphones without skip_bad_files",
     ),
     "predict": Command(
-        "Classify files and folders.",
+        "Classify files and folders, or with the path -, WAV audio from a pipe.",
+        "--model=runs/a day.flac --events --plot=day.png",
         "model",
-        "output format top timeline overlap smooth plot embeddings always_answer without",
+        "output format events min_seconds timeline overlap smooth plot top embeddings "
+        "always_answer without",
         "PATH...",
     ),
     "compare": Command(
         "Test whether two models differ by more than chance.",
+        "--model=runs/a,runs/b --data=recordings",
         "model data",
         "output holdout skip_bad_files",
     ),
-    "crossval": Command("Train one run for each value of a column.", "config data by", _RUNS),
-    "study": Command(
-        "Train variants with several seeds, and compare them.",
+    "crossval": Command(
+        "Test on each fold in turn, and list the clips whose labels may be wrong.",
+        "--config=compact --data=recordings --folds=5",
         "config data",
-        f"seeds holdout {_RUNS}",
+        f"folds by {_RUNS}",
+    ),
+    "study": Command(
+        "Train a recipe or its variants with several seeds, and compare them.",
+        "--config=compact --data=recordings --vary=model.width=16,32,64",
+        "config data",
+        f"vary seeds holdout {_RUNS}",
     ),
     "benchmark": Command(
         "Measure throughput on this machine.",
+        "--config=fusion --batch_sizes=32,128",
         "config",
         "output batch_sizes precisions segments trace",
     ),
-    "describe": Command("List a recipe's layers, parameters and MACs.", "config", "output classes"),
-    "check": Command("Audit a data set.", "data", "output holdout"),
-    "fetch": Command("Download a DCASE data set, or list them.", "", "output", "[NAME]"),
-    "export": Command("Write an .onnx or .stablehlo model.", "model output", "always_answer"),
+    "describe": Command(
+        "List a recipe's layers, parameters and MACs.",
+        "--config=compact --classes=15",
+        "config",
+        "output classes",
+    ),
+    "check": Command("Audit a data set.", "--data=recordings", "data", "output holdout"),
+    "fetch": Command(
+        "Download a DCASE data set, or list them.", "tau2020-mobile", "", "output", "[NAME]"
+    ),
+    "export": Command(
+        "Write an .onnx or .stablehlo model.",
+        "--model=runs/a --output=model.onnx",
+        "model output",
+        "int8 data holdout always_answer",
+    ),
     "submit": Command(
         "Write a DCASE entry, in the form of 2020's Task 1a or 2021's Task 1b.",
+        "--model=runs/a --data=EVALUATION_SET --label=Name_Lab_task1a_1",
         "model data label",
         "task development output",
     ),
-    "cache": Command("List the cache of decoded audio and compiled programs.", "", "clear"),
+    "cache": Command(
+        "List the cache of decoded audio and compiled programs.", "--clear", "", "clear"
+    ),
 }
 
 
@@ -80,10 +108,11 @@ def _define() -> flags.FlagValues:
         "output": "The file or folder to write.",
         "holdout": "COLUMN=VALUE: test on these clips, and train on the rest.",
         "by": "The column whose values are held out in turn, such as city, device or fold.",
-        "cache_dir": "Where decoded audio and compiled programs go.",
+        "cache_dir": "Where decoded audio and compiled programs go, if not in your cache.",
         "plot": "A PNG, PDF or SVG file for the timeline of one recording.",
         "without": "A branch to remove: a fusion model's waveform or spectrogram.",
         "microphones": "A folder of real impulse responses to add to --robustness.",
+        "vary": "NAME=A,B,C: train with each value of one setting. Put ; between lists.",
         "trace": "A folder for a profiler trace.",
         "label": "The entry's label, such as Name_Lab_task1a_1.",
         "development": "The development set, whose test results go in the entry.",
@@ -93,7 +122,7 @@ def _define() -> flags.FlagValues:
     for name, text in {
         "model": "Runs' folders, separated by commas, or yamnet for AudioSet's classes.",
         "plugin": "Python files that define networks, views or augmentations, separated by commas.",
-        "seeds": "Seeds in place of the study's own, separated by commas.",
+        "seeds": "Seeds, separated by commas. The default is the study's own, or 0,1,2.",
         "batch_sizes": "Batch sizes to time, separated by commas.",
         "precisions": "Precisions to time: float32, mixed or both.",
     }.items():
@@ -104,14 +133,25 @@ def _define() -> flags.FlagValues:
         "embeddings": "Add each file's embedding.",
         "always_answer": "Give a label even for audio that is unlike the training audio.",
         "robustness": "Also score the clips as other recorders would have given them.",
+        "events": "Give a row for each stretch of one label.",
+        "int8": "Store and run the learned layers in 8 bits, calibrated on --data.",
         "distributed": "Join the other hosts of a Slurm job or a TPU pod.",
         "clear": "Empty the cache.",
     }.items():
         flags.DEFINE_boolean(name, False, text, values)
-    flags.DEFINE_enum("format", None, ["csv", "json", "dcase"], "The output's format.", values)
+    flags.DEFINE_enum(
+        "format",
+        None,
+        ["csv", "json", "audacity", "dcase"],
+        "The default is csv, or as --output is named.",
+        values,
+    )
     flags.DEFINE_enum("task", None, ["1a", "1b"], "The task, which --label also names.", values)
     flags.DEFINE_float("overlap", 0, "The share by which windows overlap.", 0, 0.95, values)
     flags.DEFINE_float("smooth", 0, "Average the timeline over this many seconds.", 0, None, values)
+    shortest = "The shortest event. The default is 10, or 1 for a multi-label model."
+    flags.DEFINE_float("min_seconds", None, shortest, 0, None, values)
+    flags.DEFINE_integer("folds", None, "Make this many folds of whole recordings.", 2, 200, values)
     top = "List only this many likeliest classes, or with 0 all. For yamnet the default is 5."
     flags.DEFINE_integer("top", None, top, 0, None, values)
     flags.DEFINE_integer("classes", 10, "The number of classes.", 2, None, values)
@@ -176,7 +216,7 @@ def help_text(arguments: list[str]) -> str:
                 "  ascjax --config=compact --data=FOLDER      train on a folder per class",
                 "  ascjax predict --model=runs/NAME PATH...   classify recordings\n",
                 *lines,
-                "\n`ascjax COMMAND --help` lists a command's flags.",
+                "\n`ascjax COMMAND --help` lists a command's flags. `--version` gives the version.",
             ]
         )
     command, values = COMMANDS[name], _define()
@@ -187,11 +227,19 @@ def help_text(arguments: list[str]) -> str:
         command.summary,
         "",
     ]
-    lines += [f"  --{flag:16} {values[flag].help}" for flag in command.flags]
+    for flag in command.flags:
+        default = values[flag].default
+        text = values[flag].help
+        if default is not None and not isinstance(default, bool | list):
+            text += f" The default is {default:g}."
+        lines.append(
+            textwrap.fill(text, 100, initial_indent=f"  --{flag:18}", subsequent_indent=" " * 22)
+        )
     if "config" in command.flags:
         from ascjax import recipes
 
-        shipped = recipes.shipped_names(recipes.SHIPPED / ("studies" if name == "study" else ""))
-        lines.append(f"  --{'config.NAME=VALUE':16} Change a setting: --config.train.epochs=5.\n")
+        shipped = recipes.shipped_names(recipes.SHIPPED / "studies") * (name == "study")
+        shipped += recipes.shipped_names()
+        lines.append(f"  --{'config.NAME=VALUE':17} Change a setting: --config.train.epochs=5.\n")
         lines.append(textwrap.fill(f"Shipped: {', '.join(shipped)}.", 100))
-    return "\n".join(lines)
+    return "\n".join([*lines, "", f"Example: ascjax {name} {command.example}"])

@@ -62,9 +62,18 @@ def crossval(call: Invocation) -> None:
 
     from ascjax.workflows import crossval
 
-    metrics = crossval.crossval(config, flags.data, flags.by, flags.workdir, **options)
+    metrics = crossval.crossval(
+        config, flags.data, flags.by, flags.workdir, folds=flags.folds, **options
+    )
     crossval.fold_table(metrics).print()
     tables.overall_table(metrics, "Out-of-fold results").print()
+
+
+def _variation(text: str) -> dict[str, list[str]]:
+    name, equals, values = text.removeprefix("config.").partition("=")
+    if not (equals and values):
+        raise UserError(f"Write --vary as NAME=A,B,C, such as model.width=16,32, not {text!r}.")
+    return {name: [value.strip() for value in values.split(";" if ";" in values else ",")]}
 
 
 def study(call: Invocation) -> None:
@@ -74,6 +83,7 @@ def study(call: Invocation) -> None:
     from ascjax.workflows.study import run_study
 
     options |= {"changes": call.overrides, "seeds": _numbers(call, "seeds") or None}
+    options |= {"vary": _variation(flags.vary)} if flags.vary else {}
     rows = run_study(flags.config, flags.data, flags.workdir, holdout=flags.holdout, **options)
     for table in study_tables(rows):
         table.print()

@@ -19,7 +19,12 @@ from ascjax.settings import Audio
 
 @dataclass(slots=True)
 class Config:
-    """A recipe. With no changes, it is the fusion report's."""
+    """A recipe. With no changes, it is the fusion report's.
+
+    Settings:
+        name: Names the run's default folder. A recipe takes the name of its file.
+        seed: Seeds the starting weights, the order of the examples and their augmentation.
+    """
 
     name: str = "custom"
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
@@ -64,6 +69,10 @@ class Config:
         """`flat`, less the settings that have no effect beside the others."""
         idle = _in_use(checked := self.checked())[1]
         return {name: value for name, value in _given(checked).items() if name not in idle}
+
+    def defaults(self) -> dict[str, Any]:
+        """The default of every setting that goes with this config's network."""
+        return {name: setting.default for name, setting in _declared(self).items()}
 
     def override(self, changes: Mapping[str, Any]) -> "Config":
         """A checked copy with `changes`, such as `{"train.epochs": 5}`. Values may be text."""

@@ -60,7 +60,12 @@ class Augment(Section):
 
 
 class Model(Section):
-    """The network's name, as `architecture`, and its settings."""
+    """The network's name, as `architecture`, and its settings.
+
+    Settings:
+        architecture: The network, shipped or your own. Changing it starts from that network's
+            defaults.
+    """
 
     _kind = "network"
 
@@ -88,7 +93,46 @@ class Model(Section):
 
 @dataclass(slots=True)
 class Train:
-    """The schedule, the optimiser and the targets."""
+    """The schedule, the optimiser and the targets.
+
+    Settings:
+        epochs: How many times training passes over the data.
+        min_steps: Epochs are added until there are this many steps, which suits small data.
+        batch_size: The segments in a step, over all devices. An epoch drops its last partial batch,
+            and fewer segments than a batch are repeated.
+        optimizer: SGD with momentum, or Adam with decoupled weight decay.
+        learning_rate: The peak of the one-cycle schedule. With None, a range test finds it, which
+            only SGD has.
+        warmup: The share of the steps that come before the peak.
+        weight_decay: How strongly kernels are pulled towards zero. Biases and norms are not.
+        precision: With `auto`, accelerators use mixed precision and CPUs use float32.
+        label_smoothing: The share of each target that is spread over all the classes.
+        multi_label: Let a clip have several labels, each with a probability of its own.
+        balanced: Draw every class equally often.
+        cap_outsized: Draw a file no more than 5 times as often as the upper-quartile file, and a
+            class no more than 5 times as often as the median class.
+        skip_silence: Leave digital silence out of training.
+        validation_fraction: The share of the training clips to set aside for validation.
+        keep_best: With validation clips, keep the epoch with their lowest loss, and not the last.
+        calibrate: Fit a temperature on the validation clips. A panel is calibrated without it.
+        init_from: Where the starting weights come from. It is a run, `yamnet`, a `.safetensors`
+            file or its folder, or `hf:OWNER/NAME`.
+        copies: How many augmented copies of each segment a panel learns from, beside the original.
+        blend_folds: The folds of the training recordings on which a panel weighs its experts.
+        fine_tune: Train a panel's pre-trained trunk too, on audio that is augmented at every step.
+        freeze: The parts of the network that keep their weights and batch statistics.
+        slow: The parts of the network that learn more slowly.
+        slow_factor: The share of the learning rate that the slow parts get.
+        teacher: Runs to distil from, separated by commas. They hear each training clip once,
+            without augmentation.
+        teacher_weight: The share of the loss that is for imitating the teacher.
+        teacher_temperature: How much both sides' probabilities are softened for that.
+        save_dtype: With `float16`, the saved kernels take half the space. The test score is of the
+            weights as saved.
+        data_location: Whether the training audio stays on the devices or streams from disk. With
+            `auto`, it stays if it fits.
+        checkpoint_seconds: The time between checkpoints. A resumed run may change it.
+    """
 
     epochs: Annotated[int, Meta(ge=1, le=10**7)] = 50
     min_steps: Annotated[int, Meta(ge=0, le=10**9)] = 0
@@ -123,7 +167,17 @@ class Train:
 
 @dataclass(slots=True)
 class RangeTest:
-    """The search for the peak rate that runs when `train.learning_rate` is None."""
+    """The search for the peak rate that runs when `train.learning_rate` is None.
+
+    Settings:
+        sweeps: How many times the rate is swept. The peak is a tenth of the median rate at the
+            lowest loss.
+        steps: The steps in each sweep.
+        min_rate: The rate at which a sweep starts.
+        max_rate: The rate at which a sweep ends.
+        chunk_size: The sweeps that are vmapped together. With None, it is as many as fit on an
+            accelerator, and 1 on a CPU.
+    """
 
     sweeps: Count = 7
     steps: Annotated[int, Meta(ge=2, le=65_536)] = 50

@@ -2,12 +2,13 @@
 
 import ast
 import contextlib
+import typing
 from typing import Any
 
 import msgspec
 
 from ascjax.components import Setting
-from ascjax.errors import UserError
+from ascjax.errors import UserError, listing
 
 _LITERALS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 
@@ -29,7 +30,15 @@ def converted(name: str, value: Any, setting: Setting, is_typed: bool) -> Any:
         except TypeError as error:
             raise UserError(f"config.{name} has a type that is no setting's: {error}.") from None
     problem = problems[-1 if isinstance(setting.default, tuple) else readings.index(value)]
-    raise UserError(f"Bad value for config.{name}: {problem.replace('$', name)}.")
+    choices = f" Choose from: {listing(found)}." if (found := choices_of(setting.type)) else ""
+    raise UserError(f"Bad value for config.{name}: {problem.replace('$', name)}.{choices}")
+
+
+def choices_of(hint: Any) -> list[Any]:
+    """The values of any `Literal` within a type."""
+    if typing.get_origin(hint) is typing.Literal:
+        return list(typing.get_args(hint))
+    return [value for inner in typing.get_args(hint) for value in choices_of(inner)]
 
 
 def _readings(text: str) -> list[Any]:

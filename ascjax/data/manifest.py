@@ -4,9 +4,10 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 import pandas as pd
 
-from ascjax.data.csv_text import read_table, require
+from ascjax.data.csv_text import column_names, read_table, require
 from ascjax.data.dataset import Dataset
 from ascjax.data.times import SPAN, with_spans
 from ascjax.errors import UserError
@@ -22,12 +23,30 @@ _CASELESS = ("location", "recording", "device", "city")
 
 def read_manifest(path: Path, unnamed: Sequence[str] = ("filename", "label")) -> pd.DataFrame:
     """A manifest's clips, indexed by line number. `unnamed` names columns that have no header."""
-    table = read_table(path, unnamed)
+    table = _json_table(path) if path.suffix.lower() == ".json" else read_table(path, unnamed)
     if table.empty:
         raise UserError(f"{path} lists no clips.")
     # UrbanSound8K's times say where each file was cut from, and not what to take from it.
     is_cut_already = "salience" in table and "classid" in table
     return as_clips(path, table, has_spans=not is_cut_already)
+
+
+def _json_table(path: Path) -> pd.DataFrame:
+    """A list of objects, as `predict --events` writes. Each counts as one line."""
+    try:
+        rows = msgspec.json.decode(
+            path.read_text("utf-8-sig"), type=list[dict[str, str | int | float | None]]
+        )
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise UserError(
+            f"{path} must be a list of objects with a filename and a label, in UTF-8: {error}."
+        ) from None
+    texts = [{k: "" if x is None else str(x).strip() for k, x in row.items()} for row in rows]
+    table = pd.DataFrame(texts, range(1, len(rows) + 1), dtype=object).fillna("")
+    table.columns = column_names(list(table.columns))
+    if rows and "filename" not in table:
+        raise UserError(f"The objects in {path} have no filename.")
+    return table
 
 
 def as_clips(path: Path, table: pd.DataFrame, has_spans: bool = True) -> pd.DataFrame:

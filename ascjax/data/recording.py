@@ -69,8 +69,6 @@ def from_array(audio: ArrayLike, sample_rate: int | None) -> Recording:
             f"has shape {values.shape}; give (samples,) or (samples, channels), or classify "
             "several clips with predict_many"
         )
-    if values.dtype not in (np.int16, np.int32) and not np.issubdtype(values.dtype, np.floating):
-        raise BadAudioError(f"has type {values.dtype}; give floats in [-1, 1], int16 or int32")
     values = values.reshape(len(values), -1)
     if _MAX_LEADING_CHANNELS < len(values) < values.shape[1]:
         raise BadAudioError(
@@ -79,10 +77,16 @@ def from_array(audio: ArrayLike, sample_rate: int | None) -> Recording:
         )
     frames = values.T if len(values) < values.shape[1] else values
     step = max(1, BLOCK_VALUES // frames.shape[1])
-    blocks = (np.asarray(frames[i : i + step], np.float32) for i in range(0, len(frames), step))
-    if np.issubdtype(values.dtype, np.integer):
-        blocks = (block / -np.float32(np.iinfo(values.dtype).min) for block in blocks)
+    blocks = (as_floats(frames[i : i + step]) for i in range(0, len(frames), step))
     return mixed_down(sample_rate, frames.shape[1], blocks)
+
+
+def as_floats(values: np.ndarray) -> Block:
+    if values.dtype in (np.int16, np.int32):
+        return values.astype(np.float32) / -np.float32(np.iinfo(values.dtype).min)
+    if not np.issubdtype(values.dtype, np.floating):
+        raise BadAudioError(f"has type {values.dtype}; give floats in [-1, 1], int16 or int32")
+    return np.asarray(values, np.float32)
 
 
 def mixed_down(sample_rate: int, channels: int, blocks: Iterator[Block]) -> Recording:

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from ascjax.data.splits import group_ids
 from ascjax.evaluation.scores import Scores
+from ascjax.evaluation.tables import MIN_GROUPS
+from ascjax.inference.timeline import THRESHOLD
 
 Matrix = Float[np.ndarray, "n classes"]
 
-_SMALLEST = 1e-15
+_SMALLEST, _RESAMPLES = 1e-15, 4000
 
 
 def losses(probabilities: Matrix, targets: Matrix, multi_label: bool) -> Float[np.ndarray, " n"]:
@@ -61,6 +64,56 @@ def calibration_error(scores: Scores) -> float:
     return float(np.abs(np.bincount(bins, gaps)).sum() / len(gaps))
 
 
+def class_scores(scores: Scores) -> dict[str, dict[str, float]]:
+    """Precision, recall and F1 over clips, for each class that is present or predicted."""
+    values, targets = scores.clip_probabilities, scores.targets > 0
+    given = (
+        values > THRESHOLD
+        if scores.multi_label
+        else np.arange(values.shape[1]) == values.argmax(1)[:, None]
+    )
+    right, predicted, present = (given & targets).sum(0), given.sum(0), targets.sum(0)
+    return {
+        scores.labels[index]: {
+            "count": int(present[index]),
+            "precision": float(right[index] / max(predicted[index], 1)),
+            "recall": float(right[index] / max(present[index], 1)),
+            "f1": float(2 * right[index] / (predicted[index] + present[index])),
+        }
+        for index in np.flatnonzero(predicted + present)
+    }
+
+
+def resampled(scores: Scores, level: str, groups: np.ndarray) -> Float[np.ndarray, "2 resamples"]:
+    """Accuracy and log loss on the clips as they are, and then on bootstrap draws of their groups.
+
+    The draws are the same for any scores with as many groups, so that two models can be paired.
+    """
+    owners = scores.owners if level == "segment" else np.arange(len(scores.clips))
+    probabilities, targets = getattr(scores, f"{level}_probabilities"), scores.targets[owners]
+    values = hits(probabilities, targets), losses(probabilities, targets, scores.multi_label)
+    sums = np.array([np.bincount(groups[owners], x) for x in (*values, np.ones(len(owners)))])
+    rng, count = np.random.default_rng(0), sums.shape[1]
+    draws = (rng.multinomial(count, np.full(count, 1 / count)) for _ in range(_RESAMPLES))
+    totals = np.array([sums.sum(axis=1), *(sums @ weights for weights in draws)]).T
+    return totals[:2] / totals[2]
+
+
+def intervals(scores: Scores) -> dict[str, dict[str, list[float]]] | None:
+    """95 % intervals over the choice of test recordings. There are none if those are too few."""
+    groups = group_ids(scores.clips)
+    if groups.max() + 1 < MIN_GROUPS:
+        return None
+    found = {}
+    for level in ("segment", "clip"):
+        ends = np.quantile(resampled(scores, level, groups)[:, 1:], [0.025, 0.975], axis=1)
+        # Resampling cannot show mistakes that the test happens to lack. This is their exact bound.
+        surest = 0.025 ** (1 / (groups.max() + 1))
+        ends[:, 0] = min(ends[0, 0], surest), max(ends[1, 0], 1 - surest)
+        found[level] = dict(zip(("accuracy", "log_loss"), ends.T.tolist(), strict=True))
+    return found
+
+
 def untested_classes(scores: Scores) -> list[str]:
     """The model's classes that no scored clip has, and that no score therefore covers."""
     return [scores.labels[index] for index in np.flatnonzero(~scores.targets.any(axis=0))]
@@ -81,6 +134,7 @@ def metrics_of(scores: Scores) -> dict[str, Any]:
     no_answer = float((clips["reason"].fillna("") != "").mean()) if "reason" in clips else 0.0
     return (
         overall(scores)
+        | {"intervals": intervals(scores), "class_scores": class_scores(scores)}
         | {"clip_calibration_error": calibration_error(scores), "no_answer": no_answer}
         | {"clips_from_training_locations": familiar, "untested_classes": untested_classes(scores)}
         | {

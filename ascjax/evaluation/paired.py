@@ -8,11 +8,9 @@ import numpy as np
 from ascjax.data.dataset import clip_names
 from ascjax.data.splits import group_ids
 from ascjax.errors import UserError
-from ascjax.evaluation.metrics import hits, losses, untested_classes
+from ascjax.evaluation.metrics import resampled, untested_classes
 from ascjax.evaluation.scores import Scores
 from ascjax.evaluation.tables import MIN_GROUPS
-
-_RESAMPLES = 4000
 
 
 def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict[str, Any]:
@@ -31,14 +29,11 @@ def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict
     ]
     groups = group_ids(sides[0][0].clips)
     count = int(groups.max()) + 1
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    weights = np.vstack([np.ones(count), draws])  # row 0 is the test set itself
     result: dict[str, Any] = {"clips": len(shared), "groups": count}
     result["untested_classes"] = untested_classes(sides[0][0])
     for level in ("segment", "clip"):
         before, after = (
-            np.mean([_weighted(scores, level, groups, weights) for scores in side], axis=0)
-            for side in sides
+            np.mean([resampled(scores, level, groups) for scores in side], axis=0) for side in sides
         )
         result[level] = {
             name: {
@@ -52,12 +47,3 @@ def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict
             for row, name in enumerate(("accuracy", "log_loss"))
         }
     return result
-
-
-def _weighted(scores: Scores, level: str, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Accuracy and log loss under each row of group weights."""
-    owners = scores.owners if level == "segment" else np.arange(len(scores.clips))
-    probabilities, targets = getattr(scores, f"{level}_probabilities"), scores.targets[owners]
-    values = hits(probabilities, targets), losses(probabilities, targets, scores.multi_label)
-    sums = np.array([np.bincount(groups[owners], value) for value in values])
-    return sums @ weights.T / (weights @ np.bincount(groups[owners]))

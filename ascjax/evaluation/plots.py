@@ -6,14 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, MultipleLocator
 
 from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.scores import Scores
-from ascjax.inference.prediction import Timeline
+from ascjax.inference.events import Event
+from ascjax.inference.prediction import Prediction
 
 MAX_NAMED_CLASSES = 50
+
+_MOST_TAGS, _MOST_COLUMNS = 15, 800
+_CLOCK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800)
+# These are pale enough to carry black text.
+_COLOURS = (*colormaps["tab20"](range(1, 20, 2)), *colormaps["Set2"](range(7)))
 
 
 def rendered(figure: Figure, form: str = "png", title: str = "") -> bytes:
@@ -123,22 +130,50 @@ def spectrogram(log_mel: np.ndarray, seconds: float, band_hz: np.ndarray) -> Fig
     return figure
 
 
-def timeline(windows: Timeline, labels: Sequence[str]) -> Figure:
-    """The probability of each of the likeliest classes over time."""
-    shown = np.sort(
-        np.argsort(-windows.probabilities[windows.votes].max(axis=0))[:MAX_NAMED_CLASSES]
+def timeline(result: Prediction, events: Sequence[Event]) -> Figure:
+    """A strip of the events, over the probability of each of the likeliest classes in time."""
+    windows, labels, edges = result.timeline, result.labels, result.timeline.edges
+    likeliest = np.argsort(-windows.probabilities[windows.votes].max(axis=0))
+    shown = np.sort(likeliest[: _MOST_TAGS if result.multi_label else MAX_NAMED_CLASSES])
+    named = [labels[index] for index in shown]
+    lanes = (
+        [x for x in named if x in {event.label for event in events}] if result.multi_label else []
     )
-    centres = windows.spans.mean(axis=1)
-    edges = [windows.spans[0, 0], *(centres[1:] + centres[:-1]) / 2, windows.spans[-1, 1]]
-    figure, axis = _figure(9.6, 1.4 + 0.22 * len(shown))
-    rows = np.arange(len(shown) + 1) - 0.5
+    heights = 0.22 * len(lanes) or 0.4, 0.22 * len(shown)
+    figure = Figure(figsize=(9.6, 1 + sum(heights)), layout="constrained")
+    strip, axis = figure.subplots(2, sharex=True, height_ratios=heights)
+    colours = {name: _COLOURS[number % len(_COLOURS)] for number, name in enumerate(named)}
+    for event in (x for x in events if not lanes or x.label in lanes):
+        lane, length = lanes.index(event.label) if lanes else 0, event.end - event.start
+        strip.barh(lane, length, 0.9, event.start, color=colours.get(event.label, "0.7"))
+        (text,) = _names([event.label])
+        if not lanes and length / edges[-1] > 0.009 * len(text):
+            strip.text(event.start + length / 2, 0, text, ha="center", va="center", size=8)
+    strip.set_yticks(range(max(1, len(lanes))), _names(lanes) or ["Events"])
+    strip.invert_yaxis()
+    strip.tick_params(bottom=False)
     values = np.where(windows.silent, np.nan, windows.probabilities[:, shown].T)
-    mesh = axis.pcolormesh(edges, rows, values, vmin=0, vmax=1, rasterized=True)
-    axis.set_yticks(range(len(shown)), _names([labels[index] for index in shown]))
-    axis.set_xlabel("Seconds" + " (blank where silent)" * bool(windows.silent.any()))
+    # A long recording has far more windows than the picture has pixels.
+    firsts = np.arange(0, values.shape[1], -(-values.shape[1] // _MOST_COLUMNS))
+    means = np.add.reduceat(values, firsts, axis=1) / np.diff([*firsts, values.shape[1]])
+    rows, columns = np.arange(len(shown) + 1) - 0.5, [*edges[firsts], edges[-1]]
+    mesh = axis.pcolormesh(columns, rows, means, vmin=0, vmax=1, rasterized=True)
+    axis.set_yticks(range(len(shown)), _names(named))
+    for text, name in zip(axis.get_yticklabels(), named, strict=True):
+        text.set_bbox({"facecolor": colours[name], "edgecolor": "none", "pad": 1})
+    step = next((x for x in _CLOCK_STEPS if edges[-1] / x <= 10), 3600 * (edges[-1] // 28_800))
+    axis.xaxis.set_major_locator(MultipleLocator(step))
+    axis.xaxis.set_major_formatter(lambda seconds, _: _clock(seconds, edges[-1] >= 3600))
+    unit = "hours:minutes:seconds" if edges[-1] >= 3600 else "minutes:seconds"
+    axis.set_xlabel(f"Time ({unit})" + ", blank where silent" * bool(windows.silent.any()))
     axis.invert_yaxis()
-    figure.colorbar(mesh, label="Probability")
+    figure.colorbar(mesh, ax=[strip, axis], label="Probability", pad=0.02)
     return figure
+
+
+def _clock(seconds: float, has_hours: bool) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if has_hours else f"{minutes}:{rest:02}"
 
 
 def study(

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import pandas as pd
 import soundfile
 from matplotlib.figure import Figure
 
@@ -18,13 +19,15 @@ from ascjax.data import segments
 from ascjax.data.clips import read_clips
 from ascjax.data.dataset import audio_clips, clip_names
 from ascjax.data.recording import BadAudioError, Recording
-from ascjax.evaluation import plots, tables
+from ascjax.evaluation import plots, summary, tables
 from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.scores import Scores
+from ascjax.evaluation.suspects import doubts
 from ascjax.frontends import log_mel
 from ascjax.inference.saved import SavedModel
 
-_MISTAKES, _RATE, _SECONDS, _HOP, _MELS = 6, 32_000, 10, 512, 96
+_MISTAKES, _SUSPECTS = 6, 12
+_RATE, _SECONDS, _HOP, _MELS = 32_000, 10, 512, 96
 
 
 @dataclass(frozen=True)
@@ -42,15 +45,19 @@ def write_page(
     title: str,
     sections: Sequence[tables.Table | tuple[str, Figure]],
     mistakes: Sequence[Mistake] = (),
+    heading: str = "Most confident mistakes",
+    links: Sequence[str] = (),
 ) -> None:
-    """Writes a report of tables and captioned figures."""
+    """Writes a report of tables and captioned figures. `links` are the folders of runs."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     shown = [
         part if isinstance(part, tables.Table) else {"title": part[0], "picture": _uri(part[1])}
         for part in sections
     ]
     template = environment.get_template("report.html")
-    page = template.render(title=title, sections=shown, mistakes=mistakes)
+    page = template.render(
+        title=title, sections=shown, mistakes=mistakes, heading=heading, links=links
+    )
     files.write(folder / "report.html", page.encode(errors="replace"))
 
 
@@ -61,8 +68,10 @@ def write_report(
     metrics: dict[str, Any],
     model: SavedModel | None = None,
     leading: Sequence[tables.Table] = (),
+    shows_suspects: bool = False,
+    clips: pd.DataFrame | None = None,
 ) -> None:
-    """The report of a run, an evaluation or a cross-validation."""
+    """The report of a run, an evaluation or a cross-validation. `clips` are all of a run's."""
     sections: list[Any] = [
         *leading,
         tables.overall_table(metrics),
@@ -78,7 +87,15 @@ def write_report(
     sections += [*tables.group_tables(metrics), ("Calibration", plots.calibration(scores))]
     if model and (banks := _filterbanks(model)):
         sections.append(("Filterbank", plots.filterbank(*banks, model.config.audio.sample_rate)))
-    write_page(folder, title, sections, list(_mistakes(scores)))
+    sections.append(summary.data_table(scores.clips if clips is None else clips))
+    sections += [summary.config_table(model.config)] if model else []
+    wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
+    if shows_suspects:
+        doubt, heading = doubts(scores), "The labels most likely to be wrong"
+        shown = np.argsort(-doubt)[: min(_SUSPECTS, np.count_nonzero(doubt > 0.5))]
+        return write_page(folder, title, sections, list(_mistakes(scores, shown)), heading)
+    shown = wrong[np.argsort(-scores.clip_probabilities[wrong].max(axis=1))][:_MISTAKES]
+    write_page(folder, title, sections, list(_mistakes(scores, shown)))
 
 
 def _filterbanks(model: SavedModel) -> tuple[np.ndarray, np.ndarray] | None:
@@ -90,14 +107,13 @@ def _filterbanks(model: SavedModel) -> tuple[np.ndarray, np.ndarray] | None:
     return taps_of(None), learned
 
 
-def _mistakes(scores: Scores) -> Iterator[Mistake]:
+def _mistakes(scores: Scores, shown: np.ndarray) -> Iterator[Mistake]:
     confidence, predicted = scores.clip_probabilities.max(axis=1), scores.predicted
-    wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
-    for index in wrong[np.argsort(-confidence[wrong])][:_MISTAKES]:
+    for index in shown:
         row = scores.clips.iloc[[index]]
         (first,) = read_clips(_opening, audio_clips(row))
         if isinstance(first, BadAudioError):
-            continue  # moved since it was scored
+            continue  # It has moved since it was scored.
         samples, seconds = first.audio[0], first.spans[0, 1]
         kept = round(seconds * _RATE)
         image = log_mel(samples, sample_rate=_RATE, n_fft=1024, hop_length=_HOP, n_mels=_MELS)

@@ -17,7 +17,6 @@ from ascjax.errors import listing
 MIN_GROUPS = 10
 
 _GROUPS = {
-    "by_class": "Class",
     "by_device": "Device",
     "by_device_seen": "Devices",
     "by_city": "City",
@@ -67,19 +66,38 @@ def percent(fraction: float) -> str:
 
 def overall_table(metrics: dict[str, Any], title: str = "Test results") -> Table:
     extra = ["mean_average_precision"] if "mean_average_precision" in metrics["clip"] else []
+    intervals = metrics.get("intervals")
+
+    def interval(level: str, name: str, scale: int, digits: int) -> list[str]:
+        ends = intervals[level][name] if intervals else ()
+        return [" to ".join(f"{scale * end:.{digits}f}" for end in ends)] * bool(ends)
+
     rows = [
         [
             f"{level.capitalize()}s",
             f"{metrics[level]['count']:,}",
             percent(metrics[level]["accuracy"]),
+            *interval(level, "accuracy", 100, 1),
             percent(metrics[level]["macro_accuracy"]),
             f"{metrics[level]['log_loss']:.3f}",
+            *interval(level, "log_loss", 1, 2),
             *(f"{metrics[level][name]:.3f}" for name in extra),
         ]
         for level in ("segment", "clip")
     ]
-    header = ["", "Count", "Accuracy", "Macro accuracy", "Log loss", *["mAP"] * len(extra)]
-    return Table(title, header, rows, caveats(metrics))
+    span = ["95 % interval"] * bool(intervals)
+    header = ["", "Count", "Accuracy", *span, "Macro accuracy", "Log loss", *span]
+    return Table(title, header + ["mAP"] * len(extra), rows, caveats(metrics))
+
+
+def class_table(metrics: dict[str, Any]) -> Table:
+    rows = [
+        [name, f"{x['count']:,}", *(percent(x[key]) for key in ("precision", "recall", "f1"))]
+        for name, x in metrics["class_scores"].items()
+    ]
+    return Table(
+        "By class", ["Class", "Clips", "Precision", "Recall", "F1"], rows, caveats(metrics)
+    )
 
 
 def caveats(result: dict[str, Any]) -> str:
@@ -91,7 +109,7 @@ def caveats(result: dict[str, Any]) -> str:
         )
     if share := result.get("no_answer"):
         notes.append(
-            f"`predict` has no answer for {percent(share)} of the clips; their likeliest class is "
+            f"The model has no answer for {percent(share)} of the clips; their likeliest class is "
             "scored here."
         )
     if untested := result.get("untested_classes"):
@@ -105,7 +123,7 @@ def caveats(result: dict[str, Any]) -> str:
 
 
 def group_table(name: str, groups: dict[str, Any], note: str = "") -> Table:
-    """One row for each class, device, city or fold."""
+    """One row for each device, city or fold."""
     header = [name, "Clips", "Accuracy", "Log loss", "Segment accuracy", "Segment log loss"]
     rows = [
         [key, f"{group['clip']['count']:,}"]
@@ -121,9 +139,10 @@ def group_table(name: str, groups: dict[str, Any], note: str = "") -> Table:
 
 def group_tables(metrics: dict[str, Any]) -> list[Table]:
     note = caveats(metrics)
-    return [
+    found = [
         group_table(name, metrics[key], note) for key, name in _GROUPS.items() if key in metrics
     ]
+    return [class_table(metrics), *found]
 
 
 def robustness_tables(metrics: dict[str, Any]) -> list[Table]:

@@ -60,7 +60,11 @@ def at_level(audio: Audio, rms: float | None) -> Audio:
 
 @view("waveform", title="raw waveform", after_augmentation=True)
 def waveform(audio: Audio, *, min_max: bool = False) -> Audio:
-    """The samples themselves, or with `min_max`, each example scaled to [0, 1]."""
+    """The samples themselves, or with `min_max`, each example scaled to [0, 1].
+
+    Settings:
+        min_max: Scale each waveform to [0, 1], after augmentation. This erases its loudness.
+    """
     if not min_max:
         return audio
     low, high = audio.min(1, keepdims=True), audio.max(1, keepdims=True)
@@ -88,7 +92,20 @@ def spectrogram(
     standardize: bool = True,
     segment_rms: Positive | None = None,
 ) -> Float[Array, "batch bins frames kinds"]:
-    """Log power on the mel scale, the constant-Q scale or both, with a channel for each."""
+    """Log power on the mel scale, the constant-Q scale or both, with a channel for each.
+
+    Settings:
+        kinds: The scales to stack as channels.
+        n_fft: The samples in each frame of the mel spectrogram.
+        hop_length: The samples from one frame to the next.
+        n_bins: The bands of each kind.
+        cqt_fmin: The CQT's lowest frequency, in Hz.
+        cqt_bins_per_octave: The CQT's resolution.
+        floor: The least power that any log-mel or CQT takes the logarithm of.
+        standardize: Give each segment's spectrogram a mean of 0 and a deviation of 1.
+        segment_rms: Scale each segment to this root mean square before any view but the waveform.
+            The model then ignores the recording's level.
+    """
     shared: dict[str, Any] = {"sample_rate": sample_rate, "hop_length": hop_length}
     audio, channels = at_level(audio, segment_rms), []
     for kind in kinds:
@@ -118,7 +135,12 @@ def transients(
     floor: Floor = 1e-12,
     segment_rms: Positive | None = None,
 ) -> Float[Array, "batch few_bins many_frames 1"]:
-    """A log-mel that is fine in time."""
+    """A log-mel that is fine in time.
+
+    Settings:
+        transient_n_fft: The samples in each frame. Frames overlap by half.
+        transient_bins: The number of mel bands.
+    """
     scales.check_mel(sample_rate, transient_n_fft, transient_bins, "transient_n_fft")
     audio = at_level(audio, segment_rms)
     return _half_overlapped(audio, sample_rate, transient_n_fft, transient_bins, floor)
@@ -134,7 +156,12 @@ def harmonics(
     floor: Floor = 1e-12,
     segment_rms: Positive | None = None,
 ) -> Float[Array, "batch bins frames 1"]:
-    """A log-mel that resolves both the harmonics of a voice and its syllables."""
+    """A log-mel that resolves both the harmonics of a voice and its syllables.
+
+    Settings:
+        harmonic_n_fft: The samples in each frame. Frames overlap by half.
+        harmonic_bins: The number of mel bands.
+    """
     scales.check_mel(sample_rate, harmonic_n_fft, harmonic_bins, "harmonic_n_fft")
     audio = at_level(audio, segment_rms)
     return _half_overlapped(audio, sample_rate, harmonic_n_fft, harmonic_bins, floor)

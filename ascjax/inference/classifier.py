@@ -19,6 +19,7 @@ from ascjax.inference.decoding import Framing, Piece, pieces_of
 from ascjax.inference.engine import Packer
 from ascjax.inference.prediction import Prediction
 from ascjax.inference.saved import SavedModel
+from ascjax.inference.stream import Stream
 from ascjax.inference.verdict import Windows, mean_prediction, verdict
 from ascjax.machine.program_cache import cache_compilations
 
@@ -73,6 +74,15 @@ class Classifier:
         named = [_clip(x, sample_rate, f"Clip {index}") for index, x in enumerate(clips)]
         return self._predict_all(named, overlap)
 
+    def stream(self, sample_rate: int, *, overlap: float = 0.0) -> Stream:
+        """Starts on live audio. Its windows are those of the same audio's timeline as a file."""
+        framing, *others = {_framing(member, overlap) for member in self.members}
+        if others:
+            raise UserError(
+                "These models differ in sample rate or segment length. Stream with each alone."
+            )
+        return Stream(list(zip(self.members, self._engines, strict=True)), framing, sample_rate)
+
     def _predict_all(self, clips: Sequence[Clip], overlap: float) -> list[Prediction]:
         """Every clip's result. The first clip that cannot be read is an error."""
         results = []
@@ -99,8 +109,6 @@ class Classifier:
 
         A clip that is known has None for a result.
         """
-        if not 0 <= overlap <= MAX_OVERLAP:
-            raise UserError(f"The overlap must be from 0 to {MAX_OVERLAP}, not {overlap}.")
         framings = [_framing(member, overlap) for member in self.members]
         packers = list(map(Packer, self._engines))
         windows: dict[int, list[Windows]]
@@ -144,6 +152,8 @@ def _clip(audio: Audio, sample_rate: int | None, name: str) -> Clip:
 
 
 def _framing(member: SavedModel, overlap: float) -> Framing:
+    if not 0 <= overlap <= MAX_OVERLAP:
+        raise UserError(f"The overlap must be from 0 to {MAX_OVERLAP}, not {overlap}.")
     length = member.config.audio.segment_samples
     return Framing(member.config.audio.sample_rate, length, max(1, round(length * (1 - overlap))))
 

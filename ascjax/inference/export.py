@@ -21,8 +21,13 @@ Function = Callable[[jax.Array], dict[str, jax.Array]]
 Exported = tuple[bytes, Callable[[np.ndarray], list[np.ndarray]]]
 
 
-def export(classifier: Classifier, path: Path) -> float:
-    """Writes `path` once it agrees with the model. Returns the largest gap in a probability."""
+def export(
+    classifier: Classifier, path: Path, convert: Callable[[bytes], bytes] | None = None
+) -> float:
+    """Writes `path` once it agrees with the model. Returns the largest gap in a probability.
+
+    `convert` makes the file's content of the float ONNX model, and does its own checking.
+    """
     exporters = {".onnx": _onnx, ".stablehlo": _stablehlo}
     if path.suffix.lower() not in exporters:
         raise UserError(f"Name the output .onnx or .stablehlo, not {path.name!r}.")
@@ -64,6 +69,10 @@ def export(classifier: Classifier, path: Path) -> float:
         )
     if not gap <= TOLERANCE:
         raise UserError(f"The export differs from the model by {gap:.2g}, so it was not written.")
+    if path.suffix.lower() == ".onnx":
+        from ascjax.tracing.onnx_constants import shrunk
+
+        content = shrunk(convert(content) if convert else content)
     files.write(path, content)
     return gap
 

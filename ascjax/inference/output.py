@@ -1,4 +1,4 @@
-"""Writes predictions as they arrive: CSV, JSON or DCASE's format."""
+"""Writes predictions as they arrive: CSV, JSON, Audacity's labels or DCASE's format."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,8 @@ import numpy as np
 
 from ascjax.errors import UserError, listing
 from ascjax.files import write_rows
-from ascjax.inference.prediction import Prediction, label_of
+from ascjax.inference.events import Event
+from ascjax.inference.prediction import Prediction, Window, label_of
 
 Results = Iterable[tuple[str, Prediction]]
 
@@ -45,22 +46,40 @@ def records(
 ) -> Iterator[dict[str, Any]]:
     """One record for each file or window, with every class or only the `top` likeliest."""
     for name, result in results:
-        for index, span in enumerate(result.timeline.spans.tolist() if timeline else [()]):
-            values = result.timeline.probabilities[index] if timeline else result.probabilities
-            label, reason = (
-                result.window_answer(index) if timeline else (result.label, result.reason)
-            )
-            shown = np.argsort(-values, kind="stable")[:top] if top else range(len(values))
-            yield {
-                "filename": name,
-                **{key: round(x, 4) for key, x in zip(("start", "end"), span, strict=False)},
-                "label": label,
-                "reason": reason,
-                "probabilities": dict(
-                    zip((result.labels[i] for i in shown), _rounded(values[shown]), strict=True)
-                ),
-                **({"embedding": _rounded(result.embedding)} if embeddings else {}),
-            }
+        if not timeline:
+            extra = {"embedding": _rounded(result.embedding)} if embeddings else {}
+            yield {"filename": name, **_answer(result, result.labels, top), **extra}
+        for window in result.windows() if timeline else ():
+            yield window_record(name, window, result.labels, top)
+
+
+def window_record(name: str, window: Window, labels: Sequence[str], top: int) -> dict[str, Any]:
+    span = {"start": round(window.start, 4), "end": round(window.end, 4)}
+    return {"filename": name, **span, **_answer(window, labels, top)}
+
+
+def _answer(result: Prediction | Window, labels: Sequence[str], top: int) -> dict[str, Any]:
+    values = result.probabilities
+    shown = np.argsort(-values, kind="stable")[:top] if top else np.arange(len(values))
+    probabilities = dict(zip((labels[i] for i in shown), _rounded(values[shown]), strict=True))
+    return {"label": result.label, "reason": result.reason, "probabilities": probabilities}
+
+
+def write_events(file: IO[str], form: str, events: Iterable[tuple[str, Event]]) -> None:
+    """CSV, JSON, or the label track that Audacity imports."""
+    rows = (
+        {"filename": name, "start": round(x.start, 4), "end": round(x.end, 4)}
+        | {"label": x.label, "confidence": round(x.confidence, 4)}
+        for name, x in events
+    )
+    if form == "json":
+        write_json(file, rows)
+    elif form == "audacity":
+        cells = ([f"{x['start']:.6f}", f"{x['end']:.6f}", x["label"]] for x in rows)
+        write_rows(file, cells, "\t", for_programs=True)
+    else:
+        write_rows(file, [["filename", *Event._fields]])
+        write_rows(file, (list(row.values()) for row in rows))
 
 
 def _rounded(values: Iterable[float]) -> list[float]:

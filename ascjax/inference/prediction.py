@@ -1,43 +1,29 @@
 """What a classifier says about one recording."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-THRESHOLD = 0.5
+from ascjax.errors import UserError
+from ascjax.inference.events import SCENE_SECONDS, SOUND_SECONDS, Event, events_of
+from ascjax.inference.timeline import THRESHOLD, Timeline
 
 Reason = Literal["silent", "unfamiliar"]
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """Probabilities window by window. Each span is a start and an end in seconds.
+class Window:
+    """One row of a timeline. Its times are in seconds from the first sample."""
 
-    `silent` marks the windows of digital silence. A window whose `unfamiliarity` is over 1 is
-    unlike the training audio.
-    """
-
-    spans: Float[np.ndarray, "windows 2"]
-    probabilities: Float[np.ndarray, "windows classes"]
-    silent: Bool[np.ndarray, " windows"]
-    unfamiliarity: Float[np.ndarray, " windows"]
-
-    @property
-    def votes(self) -> Bool[np.ndarray, " windows"]:
-        """The windows that stand for the recording: those with sound, or all if it has none."""
-        return self.silent if self.silent.all() else ~self.silent
-
-    def smoothed(self, seconds: float) -> "Timeline":
-        """Averages each window that votes with those whose centres are within half of `seconds`."""
-        centres, reach = self.spans[self.votes].mean(axis=1), seconds / 2 + 1e-6
-        first, last = np.searchsorted(centres, [centres - reach, centres + reach])
-        values = np.column_stack([self.probabilities, self.unfamiliarity])
-        sums = np.pad(np.cumsum(values[self.votes], axis=0), [(1, 0), (0, 0)])
-        values[self.votes] = (sums[last] - sums[first]) / (last - first)[:, None]
-        return replace(self, probabilities=values[:, :-1], unfamiliarity=values[:, -1])
+    start: float
+    end: float
+    label: str | None
+    reason: Reason | None
+    probabilities: Float[np.ndarray, " classes"]
+    unfamiliarity: float
 
 
 @dataclass(frozen=True)
@@ -66,11 +52,25 @@ class Prediction:
         """The answer. A multi-label model joins its classes with ";". None is no answer."""
         return None if self.reason else label_of(self.probabilities, self.labels, self.multi_label)
 
-    def window_answer(self, index: int) -> tuple[str | None, Reason | None]:
-        """The label and the reason for one window of the timeline."""
-        if reason := self._reason(self.timeline.silent[index], self.timeline.unfamiliarity[index]):
-            return None, reason
-        return label_of(self.timeline.probabilities[index], self.labels, self.multi_label), None
+    def windows(self) -> Iterator[Window]:
+        """The rows of the timeline, each with its own answer."""
+        timeline = self.timeline
+        for span, values, is_silent, score in zip(*vars(timeline).values(), strict=True):
+            reason = self._reason(is_silent, score)
+            label = None if reason else label_of(values, self.labels, self.multi_label)
+            yield Window(float(span[0]), float(span[1]), label, reason, values, float(score))
+
+    def events(self, min_seconds: float | None = None) -> list[Event]:
+        """The timeline as stretches with one label each, which for a multi-label model may overlap.
+
+        None is shorter than `min_seconds`, which by default is 10, or 1 for a multi-label model.
+        """
+        if min_seconds is None:
+            min_seconds = SOUND_SECONDS if self.multi_label else SCENE_SECONDS
+        if not min_seconds >= 0:
+            raise UserError(f"min_seconds must be 0 or more, not {min_seconds}.")
+        is_silent = self.timeline.silent & (not self.knows_silence)
+        return events_of(self.timeline, self.labels, is_silent, self.multi_label, min_seconds)
 
     def _reason(self, is_silent: bool, unfamiliarity: float) -> Reason | None:
         if is_silent:

@@ -11,8 +11,9 @@ from ascjax.data import segments, silence
 from ascjax.inference.engine import Results
 from ascjax.inference.familiarity import LEAST_CLIP_WINDOWS, TOO_SHORT
 from ascjax.inference.pooling import pooled_logits, probabilities_of, sharpened
-from ascjax.inference.prediction import Prediction, Timeline
+from ascjax.inference.prediction import Prediction
 from ascjax.inference.saved import SavedModel
+from ascjax.inference.timeline import Timeline
 
 _SCORE_OF_TOO_SHORT = 2.0
 

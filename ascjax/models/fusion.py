@@ -27,7 +27,19 @@ _TIME_BINS = 4
 
 @network("fusion")
 class Fusion(nn.Module):
-    """Both branches, or either alone. A branch whose view is None contributes zeros."""
+    """Both branches, or either alone. A branch whose view is None contributes zeros.
+
+    Settings:
+        widths: The channels of each block, in both branches.
+        head: The sizes of the hidden layers before the output.
+        dropout: The dropout before each dense layer.
+        branches: The branches to have.
+        first_layer: The filters that first read the waveform.
+        gabor_log: Take the log of the Gabor layer's energy, so that it learns at any recording
+            level.
+        waveform_pool: The pooling after each of the waveform's blocks.
+        fusion: How the two branches are joined.
+    """
 
     classes: int
     sample_rate: int

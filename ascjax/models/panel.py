@@ -50,6 +50,10 @@ class Panel(nn.Module):
     """The experts on the fine spectrum and on its texture. A subclass adds a pre-trained `trunk`.
 
     What `training.panel` fits without gradients is in the collection "fitted".
+
+    Settings:
+        width: The hidden units of each expert on the spectrum and its texture.
+        dropout: The dropout on those units.
     """
 
     classes: int

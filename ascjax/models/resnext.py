@@ -28,7 +28,15 @@ _TIMM_LEAVES = {
 
 @network("resnext")
 class ResNeXt(nn.Module):
-    """An input norm, the trunk and a wider head."""
+    """An input norm, the trunk and a wider head.
+
+    Settings:
+        widths: The inner channels of each stage.
+        head: The sizes of the hidden layers before the output.
+        dropout: The dropout before the output.
+        depths: The blocks in each stage.
+        groups: The groups of each 3×3 convolution.
+    """
 
     classes: int
     widths: Widths = (128, 256, 512, 1024)

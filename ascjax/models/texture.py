@@ -22,6 +22,11 @@ class Texture(nn.Module):
 
     A few hundred clips cannot teach a deep network much. So the spectrum's mean, and the energy of
     every layer, go straight to the classifier, and the convolutions only refine what they measure.
+
+    Settings:
+        widths: The channels of each block, over both views.
+        head: The sizes of the hidden layers before the output.
+        dropout: The dropout before each dense layer.
     """
 
     classes: int

@@ -115,7 +115,13 @@ def _fitted_to(positions: Float[Array, "rows columns width"], columns: int) -> A
 
 @network("ast_panel")
 class ASTPanel(PretrainedPanel):
-    """The defaults are the sizes of the published model."""
+    """The defaults are the sizes of the published model.
+
+    Settings:
+        trunk_width: The size of the transformer's tokens.
+        trunk_depth: The transformer's layers.
+        trunk_heads: The attention heads in each layer. A checkpoint's shapes do not show them.
+    """
 
     trunk_width: Width = 768
     trunk_depth: Annotated[int, Meta(ge=1, le=256)] = 12

@@ -114,7 +114,11 @@ class Trunk(nn.Module):
 
 @network("yamnet")
 class YAMNet(nn.Module):
-    """The network as Google published it: the trunk, a mean and a dense layer."""
+    """The network as Google published it: the trunk, a mean and a dense layer.
+
+    Settings:
+        width_multiplier: Scales every layer's channels. Google's weights need 1.
+    """
 
     classes: int
     width_multiplier: Multiplier = 1.0
@@ -131,7 +135,11 @@ class YAMNet(nn.Module):
 
 @network("yamnet_panel")
 class YAMNetPanel(PretrainedPanel):
-    """Scenes differ most in YAMNet's middle layers, and single sounds in its last ones."""
+    """Scenes differ most in YAMNet's middle layers, and single sounds in its last ones.
+
+    Settings:
+        width_multiplier: Scales the channels of YAMNet's layers. Google's weights need 1.
+    """
 
     width_multiplier: Multiplier = 1.0
 

@@ -21,14 +21,14 @@ def band_powers(
 ) -> Float[Array, "*frames bands"]:
     """`abs(spectra) ** exponent @ filterbank`, with no rounding of the operands on any backend.
 
-    A CPU multiplies a few bands at a time, by only the bins that they cover.
+    A CPU, and an export, multiply a few bands at a time, by only the bins that they cover.
 
     >>> filterbank = np.array([[1.0, 0.0], [0.5, 0.5], [0.0, 1.0]])
     >>> band_powers(jnp.array([1, 2j, 3 + 4j]), filterbank).tolist()
     [3.0, 27.0]
     """
     count, parts = filterbank.shape[1], []
-    step = _BANDS_PER_PRODUCT if backend.on_cpu() else count
+    step = _BANDS_PER_PRODUCT if backend.on_cpu() or backend.is_plain() else count
     for first in range(0, count, step):
         weights = filterbank[:, first : first + step]
         used = np.flatnonzero(weights.any(axis=1))

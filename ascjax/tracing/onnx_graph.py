@@ -21,6 +21,10 @@ from ascjax.tracing.onnx_rules import BATCH, RULES, Value, is_batched
 _OPSET, _IR_VERSION = 18, 8
 _CALLS = "jit pjit closed_call custom_jvp_call custom_vjp_call remat2 checkpoint".split()
 _UNCOVERED = "Uncovered"
+# The names of the nodes that may be rounded to 8 bits start with this.
+LEARNED = "learned/"
+# Rounding audio or a spectrogram would bury its quiet bands, so layers this thin are spared.
+_THIN_CHANNELS = 2
 # A complex tensor is a real one with a last axis of two, which only these rules allow for.
 _ON_COMPLEX = "fft real imag abs slice reshape squeeze transpose copy".split()
 
@@ -94,13 +98,31 @@ class Graph:
                 raise NotImplementedError
             if name not in _ON_COMPLEX and any(x.aval.dtype == np.complex64 for x in atoms):
                 raise NotImplementedError("of complex numbers")
-            return RULES[name](self, equation, *values)
+            first, results = len(self.nodes), RULES[name](self, equation, *values)
+            for node in self.nodes[first:] if _is_learned_product(equation, values) else ():
+                node.name = f"{LEARNED}{node.output[0]}" * (node.op_type in ("Conv", "MatMul"))
+            return results
         except NotImplementedError as case:
             # It matters only if the result is needed, and then every such case is named at once.
             layer = "/".join(re.findall(r"[\w.]+", str(equation.source_info.name_stack))[1:])
             what = f"{name} {case}".strip() + f" (in {layer})" * bool(layer)
             names = [x for x in values if isinstance(x, str)]
             return [self.add(_UNCOVERED, *names, doc_string=what) for _ in equation.outvars]
+
+
+def _is_learned_product(equation: Any, values: list[Value]) -> bool:
+    """Whether it multiplies by a layer's kernel, and not as a front end or a first layer does."""
+    name = equation.primitive.name
+    if name not in ("dot_general", "conv_general_dilated") or isinstance(values[1], str):
+        return False
+    # Only Flax names its scopes with a slash between two plain words.
+    is_in_layer = bool(re.search(r"\w/\w", str(equation.source_info.name_stack)))
+    if "waveform/block0" in str(equation.source_info.name_stack):  # Its channels are time steps.
+        return False
+    if name == "conv_general_dilated":
+        inputs = equation.invars[0].aval.shape[equation.params["dimension_numbers"][0][1]]
+        return is_in_layer and inputs > _THIN_CHANNELS
+    return is_in_layer
 
 
 def _constant(x: Any) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ascjax.tracing import onnx_fft
+
 F = TypeVar("F", bound=Callable[..., Any])
 Value = str | np.ndarray  # This is the name of a node's output, or a constant.
 
@@ -210,8 +212,9 @@ def _fft(graph: Any, equation: Any, x: Value) -> Value:
     *leading, size = _shape(equation.invars[0])
     if equation.params["fft_type"].name != "RFFT" or len(equation.params["fft_lengths"]) > 1:
         raise NotImplementedError("other than a one-dimensional rfft")
-    spectra = graph.add("DFT", graph.reshape(x, [math.prod(leading), size, 1]), axis=1, onesided=1)
-    return graph.reshape(spectra, _shape(equation.outvars[0]))
+    return graph.reshape(
+        onnx_fft.rfft(graph, x, math.prod(leading), size), _shape(equation.outvars[0])
+    )
 
 
 @onnx_rule("real", "imag")

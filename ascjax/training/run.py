@@ -43,7 +43,7 @@ from ascjax.training.scoring import score_split, validation_temperature
 from ascjax.training.step import Constants, learner_of, programs, starting_state
 
 # A run tries changed audio on this much of its test split. `evaluate --robustness` takes it all.
-_TRIAL_SECONDS = 400
+_TRIAL_SECONDS = 300
 
 
 def default_workdir(*parts: str | None) -> Path:
@@ -203,7 +203,7 @@ def _finish(model: SavedModel, data: Prepared, progress: Progress, folder: Path)
         save_model(model, folder / "model")
         save_scores(scores, folder)
         metrics["robustness"] = robustness(Classifier([model]), scores, most_seconds=_TRIAL_SECONDS)
-        write_report(folder, folder.name, scores, metrics, model=model)
+        write_report(folder, folder.name, scores, metrics, model=model, clips=data.clips)
         files.write_json(folder / "metrics.json", metrics)  # It comes last, and marks the end.
     hosts.wait_for_all()
     return metrics

@@ -1,20 +1,25 @@
-"""One run for each value of a column, and the out-of-fold results of them all."""
+"""One run for each fold, and the out-of-fold results of them all."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ascjax import files, outputs
 from ascjax.config import Config
+from ascjax.data.dataset import Dataset, split_labels
 from ascjax.data.layouts import Data, load_dataset
-from ascjax.data.splits import find_column, given_split
+from ascjax.data.splits import find_column, fold_numbers, given_split, group_ids
 from ascjax.errors import UserError, listing
 from ascjax.evaluation import tables
 from ascjax.evaluation.metrics import metrics_of
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import concatenate, load_scores, save_scores
+from ascjax.evaluation.suspects import save_suspects
 from ascjax.machine import hosts
+from ascjax.progress import say
 from ascjax.recipes import recipe
 from ascjax.training.prepare import labels_of
 from ascjax.training.run import default_workdir, train
@@ -26,17 +31,26 @@ MAX_FOLDS = 200
 def crossval(
     config: Config | files.PathLike,
     data: Data,
-    by: str,
+    by: str | None = None,
     workdir: files.PathLike | None = None,
     *,
+    folds: int | None = None,
     cache_dir: files.PathLike | None = None,
     skip_bad_files: bool = False,
 ) -> dict[str, Any]:
-    """Holds out each value of `by` in turn. Called again, it skips the folds that are finished."""
+    """Holds out each value of the column `by` in turn, or each of so many `folds` that it makes.
+
+    Called again, it skips the folds that are finished.
+    """
+    if (by is None) == (folds is None):
+        raise UserError("Cross-validation takes either --folds=5, or a column such as --by=city.")
     config, dataset = recipe(config), load_dataset(data)
     dataset.require_labels()
-    column = find_column(dataset.clips, by)
-    folder = Path(workdir or default_workdir(config.name, dataset.name, "by", column)).expanduser()
+    if folds is not None:
+        dataset = _with_folds(dataset, folds)
+    column = find_column(dataset.clips, by or "fold")
+    kind = f"by-{column}" if by else f"{folds}-folds"
+    folder = Path(workdir or default_workdir(config.name, dataset.name, kind)).expanduser()
     outputs.claim_folder(folder, f"a cross-validation by {column}")
     spellings = {value.casefold(): value for value in sorted(set(dataset.clips[column]) - {""})}
     values = sorted(spellings.values(), key=lambda x: x.zfill(12) if x.isdigit() else x)
@@ -47,9 +61,9 @@ def crossval(
         )
     for value in values:  # a class that only one fold has is refused before any training
         labels_of(given_split(dataset, f"{column}={value}"), config.train.multi_label)
-    folds, runs = {}, dict(zip(values, folder_names(folder, values), strict=True))
+    results, runs = {}, dict(zip(values, folder_names(folder, values), strict=True))
     for value in numbered(values, f"holding out {column} "):
-        folds[value] = train(
+        results[value] = train(
             config,
             dataset,
             runs[value],
@@ -58,16 +72,37 @@ def crossval(
             skip_bad_files=skip_bad_files,
         )
     scores = concatenate([load_scores(run) for run in runs.values()])
-    metrics = metrics_of(scores) | {"by": column, "folds": folds}
+    metrics = metrics_of(scores) | {"by": column, "folds": results}
     if hosts.is_writer():
         table = fold_table(metrics)
-        rows = [{column: value, **_flat(fold)} for value, fold in folds.items()]
+        rows = [{column: value, **_flat(fold)} for value, fold in results.items()]
         table.save(folder / "crossval", rows)
         save_scores(scores, folder)
         title = f"{config.name} on {dataset.name}, by {column}"
-        write_report(folder, title, scores, metrics, leading=[table])
+        save_suspects(scores, folder / "suspects.csv")
+        write_report(folder, title, scores, metrics, leading=[table], shows_suspects=True)
         files.write_json(folder / "metrics.json", metrics)
+        say(
+            f"{folder / 'suspects.csv'} ranks the labels by doubt, and report.html plays the first."
+        )
     return metrics
+
+
+def _with_folds(dataset: Dataset, count: int) -> Dataset:
+    clips = dataset.clips.query("split != 'unused'") if "split" in dataset.clips else dataset.clips
+    if not 2 <= count <= (groups := group_ids(clips).max() + 1):
+        raise UserError(f"The data has {groups} recordings, so it takes from 2 to {groups} folds.")
+    folds = fold_numbers(clips, count)
+    spread = pd.Series(folds, clips.index).groupby(clips["label"]).nunique()
+    if not dataset.multi_label and (
+        lone := [x for x in spread.index[spread < 2] if len(split_labels(x, True)) < 2]
+    ):
+        raise UserError(
+            f"These classes have one recording, which cannot both train and test: {listing(lone)}. "
+            "Add recordings, or leave them out."
+        )
+    clips = clips.assign(fold=(folds + 1).astype(str)).reset_index(drop=True)
+    return dataclasses.replace(dataset, clips=clips)
 
 
 def _flat(metrics: dict[str, Any]) -> dict[str, float]:
@@ -83,5 +118,5 @@ def fold_table(metrics: dict[str, Any]) -> tables.Table:
     )
     note = f"Clip accuracy over folds: mean {mean}, standard deviation {spread}."
     for value, fold in metrics["folds"].items():
-        note += f" {value}: {text}" if (text := tables.caveats(fold)) else ""
+        note += f" {value}: {text}" if (text := tables.caveats(fold | {"no_answer": 0})) else ""
     return tables.Table("Held-out folds", table.header, table.rows, note)

@@ -43,18 +43,22 @@ def _configs(variants: Sequence[Variant], changes: Mapping[str, Any]) -> list[Co
 
 
 def run_study(
-    study: Study | files.PathLike,
+    study: Study | Config | files.PathLike,
     data: Data,
     workdir: files.PathLike | None = None,
     *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
     changes: Mapping[str, Any] | None = None,
     seeds: Sequence[int] | None = None,
     holdout: str | None = None,
     cache_dir: files.PathLike | None = None,
     skip_bad_files: bool = False,
 ) -> list[dict[str, Any]]:
-    """Returns a row for each variant. `changes` apply to all, before each variant's own."""
-    study, dataset, changes = recipes.study(study), load_dataset(data), changes or {}
+    """Returns a row for each variant. `changes` apply to all, before each variant's own.
+
+    A recipe in place of a study is one variant, or with `vary`, one for each value of a setting.
+    """
+    study, dataset, changes = recipes.study(study, vary), load_dataset(data), changes or {}
     seeds = list(dict.fromkeys(study.seeds if seeds is None else seeds))
     if not (study.variants and seeds) or "seed" in changes:
         raise UserError("A study needs variants and seeds. Choose seeds with --seeds=0,1,2.")
@@ -103,5 +107,6 @@ def run_study(
             folder,
             f"{study.name} on {dataset.name}",
             [*shown, ("Every seed on the test split", figure)],
+            links=[run.relative_to(folder).as_posix() for run in sorted(runs)],
         )
     return rows

@@ -13,10 +13,11 @@ import pytest
 
 import ascjax
 from ascjax import outputs, recipes
-from ascjax.cli.flags import parse
+from ascjax.cli.flags import COMMANDS, parse
 from ascjax.workflows import benchmark
 from ascjax.workflows.timing import timed
 from tests.support import cli, flags, small, tone, write, write_classes, write_dcase
+from tools import settings_page
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -190,6 +191,7 @@ def test_check_finds_each_fault(tmp_path):
     assert report["by"]["city"]["milan"] == pytest.approx({"clips": 24, "hours": 24 * 0.72 / 3600})
 
 
+@pytest.mark.slow
 def test_benchmark(tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "_TRAINING_SECONDS", 0.01)
     monkeypatch.setattr(benchmark, "timed", lambda function, _=0: timed(function, 0.01))
@@ -235,8 +237,10 @@ def test_the_docs_list_every_setting():
     page = (ROOT / "docs/configuration.md").read_text("utf-8")
     settings = {key for name in recipes.shipped_names() for key in ascjax.recipe(name).flat()}
     assert [name for name in settings if f"`{name}`" not in page] == []
+    assert page.endswith(settings_page.generated()), "Run python -m tools.settings_page."
 
 
+@pytest.mark.slow
 def test_the_quick_start_and_the_python_examples_run(tones, tmp_path, monkeypatch, own_registry):
     """As written, but with the shipped recipes shrunk."""
     monkeypatch.chdir(tmp_path)
@@ -257,3 +261,14 @@ def test_the_quick_start_and_the_python_examples_run(tones, tmp_path, monkeypatc
         exec(code, scope := {})
         if "get_config" in scope:
             assert isinstance(scope["get_config"](), ascjax.Config | recipes.Study)
+
+
+def test_help_has_defaults_and_examples_and_a_bad_choice_lists_the_good_ones(capsys):
+    for name, command in COMMANDS.items():
+        assert parse([name, *command.example.split()]).command == name
+    assert cli("describe", "--help") == cli("--version") == 0
+    shown = capsys.readouterr().out
+    assert "default is 10." in shown and "Example: ascjax describe" in shown
+    assert shown.endswith(f"ascjax {ascjax.__version__}\n")
+    assert cli("describe", "--config=fusion", "--config.model.fusion=mean") == 1
+    assert "Choose from: sum, concat, mfb." in capsys.readouterr().err

@@ -34,7 +34,7 @@ def test_new_recordings_of_the_training_kind_get_their_labels(trained):
 def test_other_audio_gets_no_label_but_a_cause(trained, audio, rate, cause):
     result = ascjax.load(trained).predict(audio, rate)
     assert (result.label, result.reason) == (None, "unfamiliar") and cause in result.cause
-    assert result.window_answer(0) == (None, "unfamiliar")
+    assert next(result.windows()).reason == "unfamiliar"
     forced = ascjax.load(trained, always_answer=True).predict(audio, rate)
     assert forced.label and (forced.probabilities == result.probabilities).all()
 

@@ -15,8 +15,8 @@ from ascjax.evaluation.scores import load_scores
 from ascjax.inference import engine
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.export import export
-from ascjax.inference.prediction import Timeline, label_of
 from ascjax.inference.saved import load_model, save_model
+from ascjax.inference.timeline import Timeline, label_of
 from ascjax.machine import runtime
 from ascjax.machine.program_cache import drop_damaged_programs
 from tests.support import RATE, random_model, tiny, tone, write, write_classes
@@ -68,14 +68,15 @@ def test_smoothing_averages_neighbours():
 
 
 def test_digital_silence_has_no_vote_and_gets_no_label(trained):
-    model, sound = ascjax.load([trained, trained]), tone(900, 0.72, 16_000)
+    model, sound = ascjax.load([trained, trained], always_answer=True), tone(900, 0.72, 16_000)
     clean, padded, silent = model.predict_many(
         [sound, np.pad(sound, (0, 80_000)), 0 * sound], 16_000
     )
     np.testing.assert_allclose(padded.probabilities, clean.probabilities, atol=1e-4)
     np.testing.assert_allclose(padded.embedding, clean.embedding, atol=1e-2)
-    assert (padded.label, padded.reason) == padded.window_answer(2) == ("mid", None)
-    assert (silent.label, silent.reason) == padded.window_answer(3) == (None, "silent")
+    answers = [(x.label, x.reason) for x in padded.windows()]
+    assert (padded.label, padded.reason) == answers[2] == ("mid", None)
+    assert (silent.label, silent.reason) == answers[3] == (None, "silent")
     assert silent.probabilities.sum() == pytest.approx(1)
 
 
@@ -280,3 +281,22 @@ def test_format_2_gives_the_answers_it_gave_and_resumes(name, tones, tmp_path, o
     for model, tolerance in ((folder / name, 1e-4), (run, 0.02)):
         ours = ascjax.load(model).predict(tone(600), RATE).probabilities
         np.testing.assert_allclose(ours, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "name", "fusion resnext texture attention yamnet compact pretrained pretrained_ast".split()
+)
+def test_format_3_gives_the_answers_it_gave(name, own_registry):
+    recipes.load_plugin(FIXTURES / "format2/attention.py")
+    expected = json.loads((FIXTURES / "format3/expected.json").read_text())[name]
+    result = ascjax.load(FIXTURES / "format3" / name).predict(tone(600), RATE)
+    np.testing.assert_allclose(result.probabilities, expected["probabilities"], atol=2e-3)
+    assert result.unfamiliarity == pytest.approx(expected["unfamiliarity"], rel=0.02)
+
+
+def test_a_panels_run_of_format_3_resumes(tones, tmp_path):
+    run = shutil.copytree(FIXTURES / "format3/unfinished-compact", tmp_path / "run")
+    ascjax.train(run / "config.json", tones, run)
+    expected = json.loads((FIXTURES / "format3/expected.json").read_text())["compact"]
+    ours = ascjax.load(run).predict(tone(600), RATE).probabilities
+    np.testing.assert_allclose(ours, expected["probabilities"], atol=0.02)

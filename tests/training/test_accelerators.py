@@ -39,6 +39,7 @@ def losses(run):
     return [json.loads(line)["train_loss"] for line in lines]
 
 
+@pytest.mark.slow
 def test_float32_trains_resumes_and_predicts_as_a_cpu_does(trained, tones, tmp_path):
     def stop(line):
         raise KeyboardInterrupt
@@ -59,6 +60,7 @@ def test_float32_trains_resumes_and_predicts_as_a_cpu_does(trained, tones, tmp_p
     assert whole.read_bytes() == resumed.read_bytes()
 
 
+@pytest.mark.slow
 def test_mixed_precision_and_a_vmapped_range_test_on_four_devices(tones, tmp_path):
     ascjax.train(tiny().override(SEARCH), tones, cpu := tmp_path / "cpu")
     result = subprocess.run(

@@ -67,6 +67,7 @@ def test_summaries_serve_another_seed_and_a_cut_file_is_made_again(
     )
 
 
+@pytest.mark.slow
 def test_fine_tuning_moves_the_trunk_and_freezing_does_not(run, tones, tmp_path):
     config = tiny("pretrained", train__init_from=str(run), train__epochs=1)
     trunks = []

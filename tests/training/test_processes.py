@@ -58,6 +58,7 @@ def weights(workdir):
     return load_file(workdir / "model/weights.safetensors")
 
 
+@pytest.mark.slow
 def test_kills_and_signals_resume_to_the_very_same_weights(tones, tmp_path):
     changes = CHANGES | SEARCH
     seldom_saved = tiny("spectrogram").override(changes | {"train.checkpoint_seconds": 600})
@@ -82,6 +83,7 @@ def test_kills_and_signals_resume_to_the_very_same_weights(tones, tmp_path):
     assert len((workdir / "history.jsonl").read_text().splitlines()) == 10
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_on_one_device(tones, tmp_path):
     expected = ascjax.train(tiny("spectrogram").override(GENTLE), tones, tmp_path / "one")
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import yaml
 
@@ -15,6 +17,7 @@ from ascjax.frontends.views import titles
 from ascjax.inference.saved import load_model
 from ascjax.training import transfer
 from ascjax.training.step import learner_of, programs
+from ascjax.workflows import quantize
 from ascjax.workflows.benchmark import CLASSES, random_batch
 from tests.support import (
     CONSTANTS,
@@ -127,6 +130,7 @@ def write_audioset(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     data = write_dcase(tmp_path / "dev")
@@ -195,6 +199,7 @@ def test_an_entry_names_what_a_system_really_uses():
     assert titles(waveform.network().views) == ["raw waveform"]
 
 
+@pytest.mark.slow
 def test_fine_tuning_with_a_new_class_tests_the_old_ones_too(trained, tones, tmp_path):
     data = write_classes(shutil.copytree(tones, tmp_path / "data"), pitches={"added": 1500})
     metrics = ascjax.train(
@@ -205,7 +210,7 @@ def test_fine_tuning_with_a_new_class_tests_the_old_ones_too(trained, tones, tmp
     assert old_tests < set(load_scores(tmp_path / "run").clips["filename"])
 
 
-def test_fine_tuning_keeps_the_head_only_for_classes_that_the_donor_knows(trained):
+def test_fine_tuning_keeps_the_head_only_for_classes_that_the_donor_knows(trained, tmp_path):
     def started(config, labels):
         learner = learner_of(config, len(labels))
         fresh = programs(learner).start(1).variables
@@ -231,3 +236,51 @@ def test_fine_tuning_keeps_the_head_only_for_classes_that_the_donor_knows(traine
 def test_a_studys_shared_change_must_affect_some_variant(tones, tmp_path):
     with pytest.raises(UserError, match="n_fft would affect no variant"):
         ascjax.run_study("table3", tones, tmp_path, changes={"features.n_fft": 512})
+
+
+def test_folds_are_made_for_a_plain_folder_and_a_wrong_label_comes_first(tones, tmp_path):
+    data = shutil.copytree(tones, tmp_path / "data")
+    (data / "low/3.wav").rename(data / "high/planted.wav")
+    metrics = ascjax.crossval(tiny(), data, workdir=tmp_path / "out", folds=2)
+    assert [fold["clip"]["count"] for fold in metrics["folds"].values()] == [15, 15]
+    first, *rest = rows_of(tmp_path / "out/suspects.csv")
+    assert (first["filename"], first["suggested"], len(rest)) == ("high/planted.wav", "low", 29)
+    assert "high/planted.wav" in (tmp_path / "out/report.html").read_text()
+    assert metrics["class_scores"]["low"] == {
+        "count": 9,
+        "precision": 0.9,
+        "recall": 1,
+        "f1": 18 / 19,
+    }
+    low, high = metrics["intervals"]["clip"]["accuracy"]
+    assert low == pytest.approx(0.025 ** (1 / 30)) and high == 1
+    with pytest.raises(ascjax.UserError, match="either --folds"):
+        ascjax.crossval(tiny(), data)
+
+
+def test_a_recipe_is_a_study_of_its_seeds_or_of_one_setting(tones, tmp_path):
+    assert [x.name for x in recipes.study("compact").variants] == ["compact"]
+    options = "--vary=train.epochs=1,2", "--seeds=0", f"--data={tones}", f"--workdir={tmp_path}"
+    assert cli("study", "--config=fusion", *flags(small("fusion")), *options) == 0
+    page = (tmp_path / "report.html").read_text()
+    for epochs in (1, 2):
+        assert f'href="./train.epochs%3D{epochs}/seed0/report.html"' in page
+        history = (tmp_path / f"train.epochs={epochs}/seed0/history.jsonl").read_text()
+        assert len(history.splitlines()) == epochs
+
+
+def test_an_int8_export_is_scored_before_it_is_written(
+    trained, tones, tmp_path, monkeypatch, capsys
+):
+    command = "export", f"--model={trained}", "--int8", f"--data={tones}"
+    assert cli(*command, f"--output={tmp_path}/a.onnx") == 0
+    assert "100.0 % of 5 clips in int8" in capsys.readouterr().err
+    assert onnx.TensorProto.INT8 in {
+        x.data_type for x in onnx.load(tmp_path / "a.onnx").graph.initializer
+    }
+    audio = np.stack([tone(hz, 0.24) for hz in PITCHES.values()])
+    found = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"audio": audio})[0]
+    assert found.argmax(1).tolist() == [0, 1, 2]
+    outputs.claim_file(tmp_path / "a.onnx", "export")
+    monkeypatch.setattr(quantize, "MOST_LOSS", -1)
+    assert cli(*command, f"--output={tmp_path}/b.onnx") == 1 and not (tmp_path / "b.onnx").exists()

@@ -1,0 +1,145 @@
+"""The `predict` command, on files or on a pipe."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ascjax import files, outputs
+from ascjax.cli.flags import Invocation
+from ascjax.cli.models import load_models
+from ascjax.data.audio import find_files, is_audio
+from ascjax.data.clips import Clip
+from ascjax.data.pipe import from_pipe
+from ascjax.data.recording import BadAudioError
+from ascjax.data.workers import refuse_or_skip
+from ascjax.errors import UserError
+from ascjax.inference import audioset_model, output
+from ascjax.inference.classifier import Classifier
+from ascjax.inference.prediction import Prediction
+from ascjax.progress import say
+
+_PIPE, _YAMNET_TOP = "-", 5
+
+
+def _audio_files(operands: list[str]) -> list[str]:
+    paths = []
+    for operand in operands:
+        if not Path(operand).is_dir():
+            paths.append(operand)
+        elif names := find_files(Path(operand)):
+            paths += [str(Path(operand, name)) for name in names]
+        else:
+            raise UserError(f"{operand} holds no audio files.")
+    if not paths:
+        raise UserError("Name the files or folders to classify: ascjax predict --model=W PATH...")
+    return list(dict.fromkeys(paths))
+
+
+def _format(flags: Any, paths: list[str]) -> str:
+    """The output's format, once the flags are known to go together."""
+    by_suffix = {".json": "json"} | ({".txt": "audacity"} if flags.events else {})
+    form = flags.format or by_suffix.get(Path(flags.output or "").suffix.lower(), "csv")
+    is_picture = Path(flags.plot or "").suffix.lower() in (".png", ".pdf", ".svg")
+    columns = flags.timeline or flags.embeddings or flags.top
+    needs_files = flags.events or flags.plot or flags.smooth or flags.embeddings or flags.output
+    for is_wrong, message in (
+        (flags.plot and not is_picture, "--plot takes a .png, .pdf or .svg"),
+        (flags.plot and flags.plot == flags.output, "--plot and --output name the same file"),
+        (form == "dcase" and (columns or flags.events), "DCASE's format is fixed"),
+        (flags.timeline and flags.embeddings, "Embeddings are of whole files; drop --timeline"),
+        (flags.events and columns, "--events has no --timeline, --embeddings or --top"),
+        (flags.smooth and not (flags.timeline or flags.plot), "--smooth needs --timeline"),
+        (
+            flags.min_seconds is not None and not (flags.events or flags.plot),
+            "--min_seconds needs --events",
+        ),
+        (form == "audacity" and not flags.events, "Audacity's labels need --events"),
+        (form == "audacity" and len(paths) > 1, "Audacity's labels are of a single file"),
+        (flags.plot and len(paths) > 1, "--plot draws one recording; name a single file"),
+        (is_audio(flags.output or ""), "--output names an audio file; give a .csv or .json"),
+        (
+            _PIPE in paths and (needs_files or len(paths) > 1 or form == "dcase"),
+            "A pipe is read alone, and gives only a timeline, on standard output",
+        ),
+    ):
+        if is_wrong:
+            raise UserError(f"{message}. See `ascjax predict --help`.")
+    return form
+
+
+def _write_rows(file: IO[str], form: str, rows: Iterator[dict[str, Any]], top: int) -> None:
+    output.write_json(file, rows) if form == "json" else output.write_csv(file, rows, top)
+
+
+def _live_rows(classifier: Classifier, overlap: float, top: int) -> Iterator[dict[str, Any]]:
+    sample_rate, blocks = from_pipe(sys.stdin.fileno())
+    stream = classifier.stream(sample_rate, overlap=overlap)
+    for block in blocks:
+        for window in stream.push(block):
+            yield output.window_record("stdin", window, classifier.labels, top)
+            sys.stdout.flush()  # The writer has taken the row by now.
+    for window in stream.close():
+        yield output.window_record("stdin", window, classifier.labels, top)
+
+
+def _draw(flags: Any, result: Prediction) -> None:
+    from ascjax.evaluation import plots  # Matplotlib takes a while to import.
+
+    figure, path = plots.timeline(result, result.events(flags.min_seconds)), Path(flags.plot)
+    files.write(path, plots.rendered(figure, path.suffix[1:].lower(), "ascjax timeline"))
+
+
+def _as_listed(path: str, table: str | None) -> str:
+    """A file's name in a table of events. `--data` finds it from the table's own folder."""
+    if table is None or Path(path).is_absolute() or Path(table).resolve().parent == Path.cwd():
+        return path
+    return os.path.relpath(Path(path).absolute(), Path(table).resolve().parent)
+
+
+def predict(call: Invocation) -> None:
+    flags, paths, problems = call.flags, _audio_files(call.operands), {}
+    form = _format(flags, paths)
+    for path, kind in ((flags.output, "predict"), (flags.plot, "plot")):
+        if path:
+            outputs.claim_file(path, kind)
+    classifier, unanswered = load_models(call), output.Unanswered()
+    top = _YAMNET_TOP * (flags.model == [audioset_model.NAME]) if flags.top is None else flags.top
+    if paths == [_PIPE]:
+        return _write_rows(sys.stdout, form, _live_rows(classifier, flags.overlap, top), top)
+
+    def results() -> Iterator[tuple[str, Prediction]]:
+        answers = classifier.predict_clips(list(map(Clip, paths)), flags.overlap)
+        for path, result in zip(paths, answers, strict=True):
+            if isinstance(result, BadAudioError):
+                problems[path] = result
+                continue
+            if flags.smooth:
+                result = dataclasses.replace(
+                    result, timeline=result.timeline.smoothed(flags.smooth)
+                )
+            if flags.plot:
+                _draw(flags, result)
+            unanswered.note(path, result)
+            yield path, result
+
+    target = files.replacing(Path(flags.output)) if flags.output else None
+    with target or contextlib.nullcontext(sys.stdout) as file:
+        if form == "dcase":
+            output.write_dcase(file, classifier.labels, results())
+        elif flags.events:
+            named = ((_as_listed(path, flags.output), result) for path, result in results())
+            events = ((name, x) for name, result in named for x in result.events(flags.min_seconds))
+            output.write_events(file, form, events)
+        else:
+            _write_rows(
+                file, form, output.records(results(), flags.timeline, flags.embeddings, top), top
+            )
+        if len(problems) == len(paths):  # An older output must not be replaced by an empty one.
+            refuse_or_skip(problems, skip=None)
+    for message in unanswered.messages() if form != "dcase" else ():
+        say(message)
+    refuse_or_skip(problems, skip=None)

@@ -1,0 +1,102 @@
+"""Turns a timeline into a few labelled stretches, by a decoder that knows that scenes last.
+
+It finds the labelling with the highest sum of log probabilities, less a price for each change of
+label, among those in which no event is shorter than a minimum. So a few odd windows do not break a
+stretch, while a real change is placed where the evidence turns.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from ascjax.inference.timeline import THRESHOLD, Timeline
+
+SCENE_SECONDS, SOUND_SECONDS = 10.0, 1.0
+
+# One window's word against a class counts for no more than this, since neighbours err together.
+_LEAST_PROBABILITY = 0.05
+# A change of label costs this much for each window of the minimum length.
+_PRICE = 2.5
+# Leaving out a window of familiar sound costs more than any label for it.
+_UNLABELLED = -5.0
+_IMPOSSIBLE = -1e6
+
+
+class Event(NamedTuple):
+    """`confidence` is the label's mean probability from `start` to `end`, which are in seconds."""
+
+    start: float
+    end: float
+    label: str
+    confidence: float
+
+
+def events_of(
+    timeline: Timeline,
+    labels: Sequence[str],
+    is_silent: Bool[np.ndarray, " windows"],
+    multi_label: bool,
+    min_seconds: float,
+) -> list[Event]:
+    """The events in order of their starts. Silent and unfamiliar stretches lie in none of them."""
+    edges, values = timeline.edges, timeline.probabilities
+    # A recording that is shorter than the minimum can still be one event.
+    least = int(np.clip(np.ceil(min_seconds / np.median(np.diff(edges)) - 0.1), 1, len(values)))
+    is_unfamiliar = (timeline.unfamiliarity > 1)[:, None, None]
+    if multi_label:  # Each class has a track of its own, on which it competes only with a gap.
+        classes = np.flatnonzero(values.max(0) > THRESHOLD)[:, None]
+        gap = 1 - values[:, classes]
+    else:
+        classes, gap = np.arange(len(labels))[None], np.zeros((len(values), 1, 1))
+    chances = values[:, classes] / (1 + is_unfamiliar)
+    chances = np.concatenate([chances, np.where(is_unfamiliar, 1, gap)], axis=2)
+    scores = np.log(np.maximum(chances, _LEAST_PROBABILITY))
+    if not multi_label:
+        scores[~is_unfamiliar.ravel(), :, -1] = _UNLABELLED
+    scores[is_silent] = [*[_IMPOSSIBLE] * classes.shape[1], 0]
+    price = _PRICE * (least - 1 if multi_label else least)
+    found = []
+    for own, path in zip(classes, best_paths(scores, least, price).T, strict=True):
+        firsts = np.flatnonzero(np.diff(path, prepend=-1))
+        for first, last in zip(firsts, [*firsts[1:], len(path)], strict=True):
+            if path[first] < len(own):
+                index = own[path[first]]
+                confidence = float(values[first:last, index].mean())
+                found.append(
+                    Event(float(edges[first]), float(edges[last]), labels[index], confidence)
+                )
+    return sorted(found)
+
+
+def best_paths(
+    scores: Float[np.ndarray, "windows tracks states"], least: int, price: float
+) -> Int[np.ndarray, "windows tracks"]:
+    """Viterbi decoding of each track. Every state but the last must last for `least` windows.
+
+    Each stretch of such a state costs the `price`. The last state, a gap, is free.
+    """
+    count, tracks, states = scores.shape
+    lengths, prices = np.full(states, least), np.full(states, float(price))
+    lengths[-1], prices[-1] = 1, 0
+    sums = np.pad(np.cumsum(scores, axis=0), [(1, 0), (0, 0), (0, 0)])
+    # Row `least + t` has the best total of the first `t` windows, whichever state they end in.
+    totals = np.full((least + count + 1, tracks), -np.inf)
+    totals[least], best = 0, np.full((tracks, states), -np.inf)
+    is_new, leaders = np.zeros(scores.shape, bool), np.zeros((count, tracks), int)
+    for t in range(1, count + 1):
+        stretch = sums[t] - sums[max(t - least, 0)]
+        stretch[:, -1] = scores[t - 1, :, -1]
+        begun, continued = totals[least + t - lengths].T + stretch - prices, best + scores[t - 1]
+        is_new[t - 1], best = begun > continued, np.maximum(begun, continued)
+        totals[least + t], leaders[t - 1] = best.max(1), best.argmax(1)
+    paths = np.zeros((count, tracks), int)
+    for track in range(tracks):
+        end = count
+        while end:
+            t, state = end, leaders[end - 1, track]
+            while not is_new[t - 1, track, state]:
+                t -= 1
+            paths[t - lengths[state] : end, track], end = state, t - lengths[state]
+    return paths

@@ -1,0 +1,42 @@
+"""What a classifier says about each window of a recording."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+THRESHOLD = 0.5  # A multi-label model gives the classes whose probability is over this.
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Probabilities window by window. Each span is a start and an end in seconds.
+
+    `silent` marks the windows of digital silence. A window whose `unfamiliarity` is over 1 is
+    unlike the training audio.
+    """
+
+    spans: Float[np.ndarray, "windows 2"]
+    probabilities: Float[np.ndarray, "windows classes"]
+    silent: Bool[np.ndarray, " windows"]
+    unfamiliarity: Float[np.ndarray, " windows"]
+
+    @property
+    def votes(self) -> Bool[np.ndarray, " windows"]:
+        """The windows that stand for the recording: those with sound, or all if it has none."""
+        return self.silent if self.silent.all() else ~self.silent
+
+    @property
+    def edges(self) -> Float[np.ndarray, " windows+1"]:
+        """The times at which one window gives way to the next, where they may overlap."""
+        turns = (self.spans[:-1, 1] + self.spans[1:, 0]) / 2
+        return np.concatenate([self.spans[:1, 0], turns, self.spans[-1:, 1]])
+
+    def smoothed(self, seconds: float) -> "Timeline":
+        """Averages each window that votes with those whose centres are within half of `seconds`."""
+        centres, reach = self.spans[self.votes].mean(axis=1), seconds / 2 + 1e-6
+        first, last = np.searchsorted(centres, [centres - reach, centres + reach])
+        values = np.column_stack([self.probabilities, self.unfamiliarity])
+        sums = np.pad(np.cumsum(values[self.votes], axis=0), [(1, 0), (0, 0)])
+        values[self.votes] = (sums[last] - sums[first]) / (last - first)[:, None]
+        return replace(self, probabilities=values[:, :-1], unfamiliarity=values[:, -1])

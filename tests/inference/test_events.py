@@ -1,0 +1,136 @@
+import itertools
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ascjax
+from ascjax import UserError
+from ascjax.data.layouts import load_dataset
+from ascjax.data.pipe import from_pipe
+from ascjax.data.times import SPAN
+from ascjax.inference.events import best_paths
+from ascjax.inference.prediction import Prediction
+from ascjax.inference.timeline import Timeline
+from tests.support import RATE, cli, tone, write
+
+
+def prediction(text, multi_label=False):
+    """A window for each letter. A space is silence, and ? is unfamiliar."""
+    rows = {"a": [0.9, 0.1], "b": [0.1, 0.9], "x": [0.9, 0.9], ".": [0.1, 0.1]}
+    values, letters = np.array([rows.get(x, [0.9, 0.1]) for x in text]), np.array(list(text))
+    spans = np.arange(len(text))[:, None] + [0.0, 1]
+    timeline = Timeline(spans, values, letters == " ", 2.0 * (letters == "?"))
+    return Prediction(("a", "b"), values.mean(0), timeline, np.zeros(0), multi_label)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("aaaabaaaabbbbbbb", [(0, 9, "a"), (9, 16, "b")]),
+        ("aaaaa  aaaa", [(0, 5, "a"), (7, 11, "a")]),
+        ("aaaa?aaaa???????bbbb", [(0, 9, "a"), (16, 20, "b")]),
+        ("  a  ", []),
+        ("bb", [(0, 2, "b")]),
+    ],
+)
+def test_events_pass_over_odd_windows_and_leave_gaps(text, expected):
+    assert [event[:3] for event in prediction(text).events(3)] == expected
+
+
+def test_a_multi_label_models_events_overlap():
+    events = prediction(".aaxxbb.a", multi_label=True).events()
+    assert events == [(1, 5, "a", 0.9), (3, 7, "b", 0.9), (8, 9, "a", 0.9)]
+
+
+@given(st.integers(0, 999), st.integers(1, 6), st.integers(1, 3))
+def test_the_decoder_finds_the_best_of_all_labellings(seed, count, least):
+    scores = np.random.default_rng(seed).normal(size=(count, 1, 3))
+
+    def total(path):
+        runs = [(state, len(list(run))) for state, run in itertools.groupby(path) if state < 2]
+        is_allowed = all(length >= least for _, length in runs)
+        return scores[range(count), 0, path].sum() - 0.7 * len(runs) if is_allowed else -np.inf
+
+    best = max(total(list(path)) for path in itertools.product(range(3), repeat=count))
+    assert total(best_paths(scores, least, 0.7)[:, 0]) == pytest.approx(best)
+
+
+@pytest.mark.parametrize("name", ["out/events.csv", "events.json", "walk.txt"])
+def test_events_are_read_back_as_data_and_never_overwritten(name, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "walk.wav", np.concatenate([tone(310, 2.4), np.zeros(9600), tone(930, 2.4)]))
+    command = "predict", f"--model={trained}", "walk.wav", "--events", "--min_seconds=1"
+    assert cli(*command, f"--output={name}", "--plot=walk.png") == 0
+    dataset = load_dataset(name)
+    assert all((tmp_path / "walk.wav").samefile(path) for path in dataset.paths())
+    assert dataset.clips["label"].tolist() == ["low", "mid"]
+    spans = dataset.clips[SPAN].astype(float)
+    np.testing.assert_allclose(spans, [[0, 2.4], [3.6, 6]])
+    assert cli(*command, f"--output={name}") == 1
+
+
+@pytest.mark.parametrize(("rate", "overlap"), [(RATE, 0), (11_025, 0.5)])
+def test_a_stream_gives_the_files_timeline_whatever_its_chunks(trained, rate, overlap):
+    model, rng = ascjax.load([trained, trained]), np.random.default_rng(0)
+    mono = np.concatenate([tone(310, 1, rate), np.zeros(rate), tone(930, 0.8, rate)])
+    audio = (20_000 * np.c_[mono, -mono]).astype(np.int16)
+    stream, windows = model.stream(rate, overlap=overlap), []
+    for chunk in np.split(audio, [0, 1, 3, *np.sort(rng.integers(3, len(audio), 30))]):
+        windows += stream.push(chunk)
+    assert len(windows) > 8
+    expected = model.predict(audio, rate, overlap=overlap).windows()
+    for ours, theirs in zip(windows + stream.close(), expected, strict=True):
+        assert (ours.start, ours.end, ours.label) == (theirs.start, theirs.end, theirs.label)
+        np.testing.assert_allclose(ours.probabilities, theirs.probabilities, atol=1e-4)
+    with pytest.raises(UserError, match="closed"):
+        stream.push(audio)
+
+
+def test_a_stream_answers_with_a_windows_last_sample_and_refuses_bad_audio(trained):
+    stream, audio = ascjax.load(trained).stream(RATE), tone(310, 0.24)
+    assert stream.push(audio[:-1]) == [] and [x.label for x in stream.push(audio[-1:])] == ["low"]
+    with pytest.raises(UserError, match="NaN"):
+        stream.push([np.nan])
+
+
+def piped(content):
+    reader, writer = os.pipe()
+
+    def send():
+        with open(writer, "wb") as file:  # noqa: PTH123
+            file.write(content)
+
+    threading.Thread(target=send, daemon=True).start()
+    return open(reader)  # noqa: PTH123
+
+
+@pytest.mark.parametrize("stated", [None, 0, 2**31, 2**32 - 1])
+def test_a_pipe_is_read_to_its_end_whatever_length_it_states(stated, tmp_path):
+    audio = np.c_[tone(310), tone(930)]
+    content = write(tmp_path / "a.wav", audio, subtype="PCM_24").read_bytes()
+    if stated is None:
+        content += b"LIST\x04\0\0\0INFO"
+    else:
+        at = content.index(b"data") + 4
+        content = content[:at] + stated.to_bytes(4, "little") + content[at + 4 :]
+    with piped(content) as pipe:
+        rate, blocks = from_pipe(pipe.fileno())
+        np.testing.assert_allclose(np.concatenate(list(blocks)), audio, atol=1e-6)
+    assert rate == RATE
+
+
+def test_predict_reads_a_pipe(trained, tmp_path, monkeypatch, capsys):
+    path = write(tmp_path / "a.wav", tone(930, 1))
+    assert cli("predict", f"--model={trained}", "--timeline", path) == 0
+    expected = capsys.readouterr().out.replace(str(path), "stdin")
+    for content, status in ((path.read_bytes(), 0), (b"not audio" * 99, 1)):
+        with piped(content) as pipe:
+            monkeypatch.setattr(sys, "stdin", pipe)
+            assert cli("predict", f"--model={trained}", "-") == status
+    shown = capsys.readouterr()
+    assert shown.out == expected and "-f wav" in shown.err
