@@ -50,7 +50,7 @@ def bar(title: str, total: float, unit: str, done: int = 0) -> Iterator[Callable
         nonlocal start, projected
         display.advance(task, amount)
         done = display.tasks[0].completed
-        start = start or (time.perf_counter(), done)  # the first unit includes compilation
+        start = start or (time.perf_counter(), done)  # The first unit includes compilation.
         elapsed = time.perf_counter() - start[0]
         if not projected and elapsed > _PACE_SECONDS and done > start[1]:
             projected, speed = True, (done - start[1]) / elapsed

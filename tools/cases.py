@@ -13,7 +13,7 @@ from ascjax.inference import audioset_model
 
 CLASSES = 10
 FILE_SECONDS, FILE_RATE = 10, 48_000
-SWEEPS, SWEEP_STEPS = 2, 3  # a short range test; the recipe's has 7 sweeps of 50 steps
+SWEEPS, SWEEP_STEPS = 2, 3  # The recipe's range test has 7 sweeps of 50 steps.
 
 
 class Contender(NamedTuple):

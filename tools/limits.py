@@ -50,7 +50,7 @@ def least_seconds(case: Case, flops: float, bandwidth: float) -> float:
 def _segment_flops(case: Case, config: Config) -> float:
     features, rate = config.features, config.audio.sample_rate
     frames = 1 + config.audio.segment_samples // features.hop_length
-    if case.work == "mel":  # a real FFT; then a window, a square and two weights for each bin
+    if case.work == "mel":  # After the FFT, each bin takes a window, a square and two weights.
         return frames * features.n_fft * (2.5 * math.log2(features.n_fft) + 4.5)
     if case.work == "cqt":
         ratio = 2 ** (1 / features.cqt_bins_per_octave)

@@ -30,7 +30,7 @@ from tools.cases import CLASSES, Case, Contender, Contenders
 from tools.torch_predict import DEVICE, classifier, log_mel
 
 LAST = {"memory_format": torch.channels_last}
-OWN_PRECISION = "bfloat16" if DEVICE == "cuda" else "float32"  # as ours defaults to
+OWN_PRECISION = "bfloat16" if DEVICE == "cuda" else "float32"  # This is our default too.
 _FILES_IN_A_BATCH = 20
 
 

@@ -23,7 +23,7 @@ from ascjax.settings import Audio
 from ascjax.data import layouts, loader, store
 from ascjax.machine import memory
 if sys.argv[3:]:
-    memory.keep_freed_memory()  # as training does
+    memory.keep_freed_memory()  # Training does the same.
 start = time.perf_counter()
 data = layouts.load_dataset(sys.argv[1])
 clips = list(map(store.Clip, data.paths()))

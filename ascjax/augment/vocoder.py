@@ -26,7 +26,7 @@ def stretched(audio: Audio, rate: Array | float, length: int | None = None) -> A
     spectra = stft(audio, n_fft, hop)
     magnitude = jnp.abs(spectra)
     phasor = jnp.where(magnitude > 1e-20, spectra / jnp.maximum(magnitude, 1e-20), 1)
-    lead = _OVERLAP - 1  # frames that start before the output does
+    lead = _OVERLAP - 1  # So many frames start before the output does.
     frames = np.arange(-lead, math.ceil(length / hop), dtype=np.float32).clip(min=0)
     position = jnp.asarray(frames * rate) % (len(spectra) - 1)
     before, weight = position.astype(jnp.int32), (position % 1)[:, None]

@@ -47,7 +47,7 @@ def find_files(folder: Path, is_wanted: Callable[[str], bool] = is_audio) -> lis
     """The audio files, or other wanted ones, at any depth, as sorted relative POSIX paths."""
 
     def walk(place: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
-        if (real := place.resolve()) in above:  # a link back to a parent
+        if (real := place.resolve()) in above:  # It is a link back to a parent.
             return
         for entry in os.scandir(place):
             if is_hidden(entry.name):

@@ -84,7 +84,7 @@ def _find_header(path: Path, head: list[str], unnamed: Sequence[str]) -> tuple[i
             names = column_names(cells)
             if "filename" in names and any(name not in ("filename", "") for name in names):
                 return number + 1, delimiter, names
-            if "filename" in names:  # the header of a bare list, or else a title
+            if "filename" in names:  # It is the header of a bare list, or else a title.
                 lone = number + 1, delimiter, names
                 break
             if cells and is_audio(cells[0].strip()):
@@ -107,7 +107,7 @@ def _read_rows(
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     columns: list[list[str]] = [[] for _ in header]
     numbers: list[int] = []
-    shared: dict[str, str] = {}  # one copy of each repeated value
+    shared: dict[str, str] = {}  # This keeps one copy of each repeated value.
     where, number = header.index("filename"), skip
     try:
         for raw in reader:
@@ -121,7 +121,7 @@ def _read_rows(
                 )
             row += [""] * (len(header) - len(row))
             if not is_audio(row[where]) and (row[0][:1] == "#" or column_names(row) == header):
-                continue  # a comment, or the header again
+                continue  # It is a comment, or the header again.
             if number > previous + 1 and any(is_audio(w) for w in re.split(r"[\s,;|]", _tail(row))):
                 raise UserError(f"{path}, line {previous + 1}, opens a quote that never closes.")
             for index, (column, cell) in enumerate(zip(columns, row, strict=False)):

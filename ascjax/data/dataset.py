@@ -124,6 +124,6 @@ def label_indices(
 
 
 def one_hot(indices: Int[np.ndarray, "*shape most"], classes: int) -> np.ndarray:
-    targets = np.zeros((*indices.shape[:-1], classes + 1), np.float32)  # the last takes the -1s
+    targets = np.zeros((*indices.shape[:-1], classes + 1), np.float32)  # The last takes the -1s.
     np.put_along_axis(targets, indices, 1, axis=-1)
     return targets[..., :classes]

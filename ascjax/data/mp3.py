@@ -10,8 +10,8 @@ from typing import Any
 
 from ascjax.data.containers import id3_size
 
-_LONGEST = (2**24).to_bytes(4, "big")  # frames: over a hundred hours
-_MOST_UNREAD = 4096  # bytes; tags may follow the audio
+_LONGEST = (2**24).to_bytes(4, "big")  # So many frames last over a hundred hours.
+_MOST_UNREAD = 4096  # Tags of so many bytes may follow the audio.
 
 
 def may_go_on(file: io.FileIO) -> bool:
@@ -40,7 +40,7 @@ class Overstated(io.FileIO):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         extra = 40 * os.fstat(self.fileno()).st_size if whence == os.SEEK_END else 0
-        return super().seek(offset + extra, whence)  # bit rates span a factor of 40
+        return super().seek(offset + extra, whence)  # Bit rates span a factor of 40.
 
     def readinto(self, buffer: Any) -> int:
         position, view = self.tell(), memoryview(buffer)

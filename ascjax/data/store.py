@@ -28,7 +28,7 @@ from ascjax.progress import say
 from ascjax.settings import Audio
 
 _VERSION = 2
-_SIZE_SAMPLE = 200  # headers read to estimate a store's size
+_SIZE_SAMPLE = 200  # So many headers are read to estimate a store's size.
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _state_of(clips: Sequence[Clip]) -> str:
             digest.update(b"%a" % ((path.sample_rate, path.audio.shape, path.audio.dtype.str),))
             digest.update(path.audio.tobytes())
             continue
-        with contextlib.suppress(OSError):  # a missing file is reported by the build
+        with contextlib.suppress(OSError):  # The build reports a missing file.
             stat = os.stat(path)  # noqa: PTH116 (a Path would triple the time to open a store)
             # The change time catches an edit that restores the modification time.
             digest.update(b"%d %d %d\0" % (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
@@ -152,7 +152,7 @@ def _build(clips: Sequence[Clip], source: Path, settings: Audio, folder: Path) -
             part = np.zeros(len(group.audio), record)
             pcm, part["gains"] = segments.quantize(group.audio)
             whole = pcm.astype(np.int16)
-            with writing:  # rows land in any order; the index puts them right
+            with writing:  # Rows land in any order, and the index puts them right.
                 part["rows"] = output.tell() // (2 * length) + np.arange(len(part))
                 output.write(whole.data)
             part["spans"] = group.spans
@@ -161,7 +161,7 @@ def _build(clips: Sequence[Clip], source: Path, settings: Audio, folder: Path) -
         return np.concatenate(parts), fingerprint.value
 
     with files.replacing(folder / "levels.i16", "wb") as output:
-        output.write(bytes(2 * length))  # an empty file cannot be mapped
+        output.write(bytes(2 * length))  # An empty file cannot be mapped.
         for clip, result in enumerate(each_clip("Decoding", decode, clips)):
             if isinstance(result, BadAudioError):
                 problems[clip] = str(result)

@@ -38,7 +38,7 @@ def summarize(probabilities: Matrix, targets: Matrix, multi_label: bool) -> dict
         "log_loss": float(losses(probabilities, targets, multi_label).mean()),
     }
     if multi_label:
-        from sklearn.metrics import average_precision_score  # a second to import
+        from sklearn.metrics import average_precision_score  # It takes a second to import.
 
         columns = np.flatnonzero(present)
         precisions = [average_precision_score(targets[:, c], probabilities[:, c]) for c in columns]

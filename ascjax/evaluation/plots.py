@@ -27,7 +27,7 @@ def rendered(figure: Figure, form: str = "png", title: str = "") -> bytes:
     """The figure as PNG, PDF or SVG, with any `title` in its metadata."""
     buffer = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables carry the same names
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables carry the same names.
         figure.savefig(buffer, format=form, dpi=100, metadata={"Title": title} if title else None)
     return buffer.getvalue()
 
@@ -123,7 +123,7 @@ def filterbank(initial: np.ndarray, learned: np.ndarray, sample_rate: int) -> Fi
 def spectrogram(log_mel: np.ndarray, seconds: float, band_hz: np.ndarray) -> Figure:
     figure, axis = _figure(4.4, 2)
     extent = (0, seconds, 0, len(log_mel))
-    floor = max(log_mel.min(), log_mel.max() - 18)  # about 80 dB
+    floor = max(log_mel.min(), log_mel.max() - 18)  # This is about 80 dB.
     axis.imshow(log_mel, "magma", origin="lower", aspect="auto", extent=extent, vmin=floor)
     axis.set_yticks(np.searchsorted(band_hz, [500, 2000, 8000]), ["0.5", "2", "8"])
     axis.set(xlabel="Seconds", ylabel="kHz")

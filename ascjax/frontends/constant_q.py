@@ -43,7 +43,7 @@ def cqt(
     )
     scales.check_cqt(sample_rate, fmin, n_bins, bins_per_octave)
     octaves = _octaves(sample_rate, hop_length, fmin, n_bins, bins_per_octave)
-    reach = len(octaves[0][1]) // 2  # in blocks, to each side of a frame's own
+    reach = len(octaves[0][1]) // 2  # It counts blocks, to each side of a frame's own.
 
     def transform(clips: Array) -> Array:
         batch, samples = clips.shape

@@ -25,7 +25,7 @@ def sinc_taps(
 ) -> Float[Array, "251 filters"]:
     """SincNet's windowed band-pass filters, with a centre tap of 1."""
     nyquist = sample_rate / 2
-    low = jnp.minimum(_MIN_HZ + jnp.abs(low_hz), nyquist - _MIN_HZ)  # keeps every band open
+    low = jnp.minimum(_MIN_HZ + jnp.abs(low_hz), nyquist - _MIN_HZ)  # This keeps every band open.
     high = jnp.minimum(low + _MIN_HZ + jnp.abs(band_hz), nyquist)
     # Only the left half is computed, so nothing divides by zero at the centre.
     angle = (np.pi * np.arange(-_HALF, 0)[:, None] / sample_rate).astype(low.dtype)

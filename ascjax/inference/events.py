@@ -44,17 +44,20 @@ def events_of(
     edges, values = timeline.edges, timeline.probabilities
     # A recording that is shorter than the minimum can still be one event.
     least = int(np.clip(np.ceil(min_seconds / np.median(np.diff(edges)) - 0.1), 1, len(values)))
-    is_unfamiliar = (timeline.unfamiliarity > 1)[:, None, None]
-    if multi_label:  # Each class has a track of its own, on which it competes only with a gap.
-        classes = np.flatnonzero(values.max(0) > THRESHOLD)[:, None]
-        gap = 1 - values[:, classes]
-    else:
-        classes, gap = np.arange(len(labels))[None], np.zeros((len(values), 1, 1))
-    chances = values[:, classes] / (1 + is_unfamiliar)
-    chances = np.concatenate([chances, np.where(is_unfamiliar, 1, gap)], axis=2)
-    scores = np.log(np.maximum(chances, _LEAST_PROBABILITY))
+    # Each class of a multi-label model has its own track, on which it competes only with a gap.
+    present = np.flatnonzero(values.max(0) > THRESHOLD)[:, None]
+    classes = present if multi_label else np.arange(len(labels))[None]
+    # A day has many windows, so their scores are worked out in place.
+    scores = np.ones((len(values), len(classes), classes.shape[1] + 1), np.float32)
+    scores[..., :-1] = values[:, classes]
+    if multi_label:
+        scores[..., -1] -= scores[..., 0]
+    is_unfamiliar = timeline.unfamiliarity > 1
+    scores[is_unfamiliar, :, :-1] /= 2
+    np.log(np.maximum(scores, _LEAST_PROBABILITY, out=scores), out=scores)
     if not multi_label:
-        scores[~is_unfamiliar.ravel(), :, -1] = _UNLABELLED
+        scores[..., -1] = _UNLABELLED
+    scores[is_unfamiliar, :, -1] = 0
     scores[is_silent] = [*[_IMPOSSIBLE] * classes.shape[1], 0]
     price = _PRICE * (least - 1 if multi_label else least)
     found = []
@@ -80,13 +83,15 @@ def best_paths(
     count, tracks, states = scores.shape
     lengths, prices = np.full(states, least), np.full(states, float(price))
     lengths[-1], prices[-1] = 1, 0
-    sums = np.pad(np.cumsum(scores, axis=0), [(1, 0), (0, 0), (0, 0)])
     # Row `least + t` has the best total of the first `t` windows, whichever state they end in.
     totals = np.full((least + count + 1, tracks), -np.inf)
     totals[least], best = 0, np.full((tracks, states), -np.inf)
     is_new, leaders = np.zeros(scores.shape, bool), np.zeros((count, tracks), int)
+    recent = np.zeros((tracks, states))  # This is the sum of the last `least` windows.
     for t in range(1, count + 1):
-        stretch = sums[t] - sums[max(t - least, 0)]
+        recent += scores[t - 1]
+        recent -= scores[t - 1 - least] if t > least else 0
+        stretch = recent.copy()
         stretch[:, -1] = scores[t - 1, :, -1]
         begun, continued = totals[least + t - lengths].T + stretch - prices, best + scores[t - 1]
         is_new[t - 1], best = begun > continued, np.maximum(begun, continued)

@@ -54,8 +54,9 @@ class Familiar(NamedTuple):
             low[:, min(np.searchsorted(self.edges, _LOWEST_EVEN_HZ), low.shape[1] - 1) :]
         )
         gap = min(_PEAK_BANDS, (spectra.shape[1] - 1) // 2)
-        inner = spectra.shape[1] - 2 * gap
-        sides = xp.maximum(spectra[:, :inner], spectra[:, 2 * gap :])
+        above = spectra[:, gap:]
+        # The lowest bands have none below them, so they are compared only with those above.
+        below = xp.concat([above[:, :gap], spectra[:, : above.shape[1] - gap]], axis=1)
         whitened = (spectra - self.mean) @ self.whitener
         # This direction measures how much louder audio is than the training audio of its colour.
         louder = self.whitener.sum(0) / (np.sum(self.whitener.sum(0) ** 2) + 1e-9)
@@ -64,7 +65,7 @@ class Familiar(NamedTuple):
             (whitened * whitened).mean(1),
             abs((whitened * louder).sum(1)) * self.hears_level,
             1 / xp.sqrt((even * even).mean(1) + 1e-4),
-            (spectra[:, gap : gap + inner] - sides).max(1),
+            (spectra[:, : above.shape[1]] - xp.maximum(above, below)).max(1),
         ]
         return xp.stack(columns, axis=1)
 

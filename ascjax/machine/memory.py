@@ -11,7 +11,7 @@ import mmap
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from malloc.h
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # These are from malloc.h.
 _MOST_RESERVED = 2**35
 _GROWTH = 2**27
 
@@ -44,8 +44,8 @@ def release_gaps() -> None:
     A gap is often a little too small for the next step. Once steps fit, their pages must stay.
     """
     if libc := _glibc():
-        import resource  # not on Windows
+        import resource  # Windows has no such call.
 
         _peaks.append(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         if _peaks[-1] - _peaks[0] > _GROWTH:
-            libc.malloc_trim(ctypes.c_size_t(_MOST_RESERVED))  # the free top of the heap stays
+            libc.malloc_trim(ctypes.c_size_t(_MOST_RESERVED))  # The free top of the heap stays.

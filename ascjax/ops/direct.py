@@ -7,7 +7,6 @@ mean of `y` is `k @ mean(p)`, and that of `y²` is `k @ mean(outer(p, p)) @ k`.
 """
 
 import functools
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +19,7 @@ from jaxtyping import Array, Float
 from ascjax.machine import backend
 from ascjax.ops import scheduling
 from ascjax.ops.blockwise import Pair
-from ascjax.ops.pooling import max_and_argmax, windows_of
+from ascjax.ops.pooling import candidates, max_and_argmax
 
 _MOST_TERMS = 9
 
@@ -63,18 +62,13 @@ def _terms(x: Array, kernel: Array) -> list[Float[Array, "batch height width 1"]
     return [padded[:, i : i + height, j : j + width, c : c + 1] for i, j, c in shifts]
 
 
-def _candidates(x: Array, window: Pair) -> list[Array]:
-    windows = windows_of(x, window)
-    return [windows[:, :, i, :, j] for i, j in itertools.product(*map(range, window))]
-
-
 def _weighted(terms: Iterable[Array], weights: Array) -> Array:
     return functools.reduce(jnp.add, map(jnp.multiply, terms, weights))
 
 
 def _forward(x: Array, kernel: Array, sign: Array, window: Pair, dtype: DTypeLike) -> Any:
     weights, outputs = kernel.reshape(-1, len(sign)) * sign, []
-    for terms in zip(*(_candidates(term, window) for term in _terms(x, kernel)), strict=True):
+    for terms in zip(*(candidates(term, window) for term in _terms(x, kernel)), strict=True):
         outputs.append(_weighted(terms, weights))
     best, index = max_and_argmax(outputs)
     best, index = scheduling.in_one_pass(((best * sign).astype(dtype), index))
@@ -91,7 +85,7 @@ def _backward(window: Pair, dtype: DTypeLike, saved: Any, grad: Array) -> Any:
     x, kernel, index = saved
 
     def winners(term: Array) -> Array:
-        first, *others = _candidates(term, window)
+        first, *others = candidates(term, window)
         for position, other in enumerate(others, start=1):
             first = jnp.where(index == position, other, first)
         return first

@@ -96,10 +96,14 @@ def max_and_argmax(candidates: list[Array]) -> tuple[Array, Array]:
     return best, index
 
 
+def candidates(x: Array, window: Pair) -> list[Array]:
+    """For each position within a window, the value there in every window."""
+    windows = windows_of(x, window)
+    return [windows[:, :, i, :, j] for i, j in itertools.product(*map(range, window))]
+
+
 def _reduce(y: Array, sign: Array, window: Pair, bands: int) -> tuple[Pooled, Array]:
-    windows = windows_of(y, window)
-    positions = itertools.product(range(window[0]), range(window[1]))
-    best, index = max_and_argmax([windows[:, :, i, :, j] * sign for i, j in positions])
+    best, index = max_and_argmax([x * sign for x in candidates(y, window)])
     return (best * sign, *_band_moments(y, bands)), index
 
 

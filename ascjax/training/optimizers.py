@@ -20,7 +20,7 @@ def one_cycle(step: Scalar, total: Scalar, warmup: float) -> tuple[Array, Array]
 
     With no warm-up it is plain cosine annealing.
     """
-    xp: Any = jnp if isinstance(step, jax.Array) else np  # the host must not wait for a device
+    xp: Any = jnp if isinstance(step, jax.Array) else np  # The host must not wait for a device.
     turn = xp.maximum(warmup * total - 1, 1) if warmup else 0
     rising = step < turn
     progress = xp.where(

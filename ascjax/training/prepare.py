@@ -61,7 +61,7 @@ def prepare(
             "train.calibrate needs validation data. Set train.validation_fraction, give the data "
             "a validation split, or turn it off."
         )
-    labels_of(clips[clips["split"] != "unused"], multi_label)  # fails before the slow part
+    labels_of(clips[clips["split"] != "unused"], multi_label)  # This fails before the slow part.
 
     sources = audio_clips(clips)
     store = open_store(sources, dataset.source, config.audio, cache_root)

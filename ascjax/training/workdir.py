@@ -120,7 +120,7 @@ def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
             return
         _refuse_if_results(folder, f"other data: {difference}")
     _refuse_if_results(folder, "no clips.json, so its data cannot be checked")
-    for name in _OUTPUTS:  # at most the remains of a run that never reached a checkpoint
+    for name in _OUTPUTS:  # Any that are here are from a run that never reached a checkpoint.
         path = folder / name
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     files.write_json(

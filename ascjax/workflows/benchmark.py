@@ -168,8 +168,9 @@ def _prediction(config: Config) -> list[dict[str, float]]:
 def _on_files(config: Config, step: dict[str, Any]) -> dict[str, float]:
     """A short run of `train`, and `predict` with its model, on files of noise.
 
-    The train step has been compiled by now. So start to end, `train` has decoding, the loop,
-    checkpoints, scoring and the report. `predict` is timed on its second pass, for the same reason.
+    A shipped network's step has been compiled by now, and a user's is only traced again. So start
+    to end, `train` has decoding, the loop, checkpoints, scoring and the report. `predict` is timed
+    on its second pass, for the same reason.
     """
     rate, length = config.audio.sample_rate, config.audio.segment_samples
     wanted = _TRAINING_SECONDS * step["segments_per_second"]

@@ -59,7 +59,7 @@ def crossval(
             f"Cross-validation takes 2 to {MAX_FOLDS} values, but {column!r} has {len(values):,}: "
             f"{listing(values, 5)}. Choose another column."
         )
-    for value in values:  # a class that only one fold has is refused before any training
+    for value in values:  # A class that only one fold has is refused before any training.
         labels_of(given_split(dataset, f"{column}={value}"), config.train.multi_label)
     results, runs = {}, dict(zip(values, folder_names(folder, values), strict=True))
     for value in numbered(values, f"holding out {column} "):

@@ -39,7 +39,7 @@ def score(
     clips = splits.given_split(dataset, holdout).assign(path=dataset.paths())
     if (clips["split"] == "test").any():
         clips = clips[clips["split"] == "test"]
-    label_indices(clips, classifier.labels, classifier.multi_label)  # refuses unknown labels
+    label_indices(clips, classifier.labels, classifier.multi_label)  # This refuses unknown labels.
     sources, known = audio_clips(clips), set(classifier.seen.tolist())
     bad, prints, predictions = {}, [], []
     answers = classifier.answers(sources, 0, "Scoring", known)

@@ -82,7 +82,7 @@ def _development_results(
         scores, left_out = score(classifier, load_dataset(data))
     except AllSeenError:
         left_out = 1
-    if left_out:  # a score on the rest would pass for one on the official split
+    if left_out:  # A score on the rest would pass for one on the official split.
         say("A member trained on development test clips, so the entry gives no development score.")
         return blank
     metrics, level = metrics_of(scores), _LEVELS[task]

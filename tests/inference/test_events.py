@@ -45,6 +45,7 @@ def test_events_pass_over_odd_windows_and_leave_gaps(text, expected):
 def test_a_multi_label_models_events_overlap():
     events = prediction(".aaxxbb.a", multi_label=True).events()
     assert events == [(1, 5, "a", 0.9), (3, 7, "b", 0.9), (8, 9, "a", 0.9)]
+    assert prediction(".. .", multi_label=True).events() == []
 
 
 @given(st.integers(0, 999), st.integers(1, 6), st.integers(1, 3))

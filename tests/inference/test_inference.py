@@ -16,7 +16,8 @@ from ascjax.inference import engine
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.export import export
 from ascjax.inference.saved import load_model, save_model
-from ascjax.inference.timeline import Timeline, label_of
+from ascjax.inference.prediction import label_of
+from ascjax.inference.timeline import Timeline
 from ascjax.machine import runtime
 from ascjax.machine.program_cache import drop_damaged_programs
 from tests.support import RATE, random_model, tiny, tone, write, write_classes

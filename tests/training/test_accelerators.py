@@ -8,11 +8,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import ascjax
 from ascjax import UserError
 from ascjax.cores import usable_cores
+from ascjax.data.layouts import load_dataset
 from ascjax.inference.engine import Engine, Results
 from ascjax.machine import backend, hosts, runtime, sharded_rows
 from tests.support import RATE, tiny, tone
@@ -135,3 +137,16 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch):
     for quota, cores in (("150000 100000", 2), ("max 100000", 64)):
         (tmp_path / "cpu.max").write_text(quota)
         assert usable_cores(tmp_path / "cpu.max") == cores
+
+
+@pytest.mark.slow
+def test_a_panel_is_fine_tuned_in_mixed_precision_on_several_labels(tones, tmp_path):
+    clips = load_dataset(tones)
+    labels = clips.clips["label"].replace("mid", "high;low")
+    data = pd.DataFrame({"filename": clips.paths(), "label": labels})
+    config = tiny("pretrained", train__fine_tune=True, train__multi_label=True)
+    with backend.target("cuda"):
+        metrics = ascjax.train(config, data, tmp_path)
+        result = ascjax.load(tmp_path, always_answer=True).predict(tone(930), RATE)
+    assert metrics["clip"]["mean_average_precision"] == 1
+    assert set(result.label.split(";")) == {"high", "low"}
