@@ -15,8 +15,8 @@ from ascjax.evaluation.scores import load_scores
 from ascjax.inference import engine
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.export import export
-from ascjax.inference.saved import load_model, save_model
 from ascjax.inference.prediction import label_of
+from ascjax.inference.saved import load_model, save_model
 from ascjax.inference.timeline import Timeline
 from ascjax.machine import runtime
 from ascjax.machine.program_cache import drop_damaged_programs
