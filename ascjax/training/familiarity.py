@@ -14,7 +14,7 @@ from ascjax.inference.familiarity import MEASURES, Familiar
 from ascjax.inference.saved import SavedModel
 from ascjax.training.prepare import Prepared
 
-_MOST_CLIPS, _CLIPS_PER_CLASS, _MOST_WINDOWS, _FOLDS = 320, 4, 8, 5
+_MOST_CLIPS, _CLIPS_PER_CLASS, _WINDOWS_PER_CLIP, _FOLDS = 320, 4, 8, 5
 _MOST_CLUSTERS, _LEAST_CLUSTER, _ROUNDS = 32, 8, 8
 _LEVEL_TRIALS = 16
 _QUANTILE, _MARGIN = 0.98, 1.1
@@ -34,7 +34,9 @@ def familiar_of(model: SavedModel, data: Prepared) -> Familiar | None:
     if not len(sounding):
         return None
     by_clip = np.split(sounding, np.flatnonzero(np.diff(owners[sounding])) + 1)
-    kept = np.concatenate([x[_spread(len(x), _MOST_WINDOWS)] for x in by_clip])
+    # A few long recordings give as many windows as many short ones would.
+    windows = _WINDOWS_PER_CLIP * max(_MOST_CLIPS, count) // count
+    kept = np.concatenate([x[_spread(len(x), windows)] for x in by_clip])
     segments, owners = segments[kept], owners[kept]
     engine, edges = model.engine(), band_edges(audio.sample_rate, audio.segment_samples)
     embeddings, spectra = _described(engine, data, segments, len(edges))
