@@ -1,5 +1,6 @@
 """The Audio Spectrogram Transformer (Gong, Chung and Glass, 2021), as `transformers` stores it."""
 
+import math
 import re
 from typing import Annotated
 
@@ -70,12 +71,12 @@ class Block(nn.Module):
     def __call__(self, x: Float[Array, "batch tokens width"]) -> Array:
         y, width = _norm(x, "layernorm_before"), x.shape[2]
         query, key, value = (
-            nn.Dense(width, name=name)(y).reshape(*x.shape[:2], self.heads, -1)
+            nn.Dense(width, name=name)(y).reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
             for name in ("query", "key", "value")
         )
-        x += nn.Dense(width, name="attended")(
-            nn.dot_product_attention(query, key, value).reshape(x.shape)
-        )
+        # Flax's attention leaves its result transposed, in a way that a GPU cannot always compile.
+        weights = nn.softmax(query @ key.mT / math.sqrt(width // self.heads))
+        x += nn.Dense(width, name="attended")((weights @ value).swapaxes(1, 2).reshape(x.shape))
         y = nn.Dense(4 * width, name="intermediate")(_norm(x, "layernorm_after"))
         return x + nn.Dense(width, name="output")(nn.gelu(y, approximate=False))
 
