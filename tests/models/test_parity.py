@@ -63,7 +63,7 @@ def test_one_cycle():
 
 
 @pytest.mark.usefixtures("real_data")  # like the other tests that need more than the checkout
-def test_timm_weights_give_pytorchs_logits():
+def test_timm_weights_give_pytorchs_logits(tmp_path):
     from safetensors.torch import load_file
 
     config = ascjax.recipe("resnext_imagenet")
