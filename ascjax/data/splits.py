@@ -169,6 +169,11 @@ def drawn_groups(
     return chosen[groups]
 
 
+def evenly_spaced(count: int, most: int) -> Int[np.ndarray, " chosen"]:
+    """Up to `most` of `count` positions, from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
 def straddling(clips: pd.DataFrame, columns: Iterable[str] = PLACES[:2]) -> list[str]:
     """The locations and recordings that have clips in more than one split."""
     found = []

@@ -69,6 +69,9 @@ class Store:
         """Segments as 16-bit PCM. Multiplying by their gains gives the audio."""
         return self.pcm.take(self.rows[chosen], axis=0)
 
+    def audio(self, chosen: Int[np.ndarray, " n"]) -> Float32[np.ndarray, "n samples"]:
+        return self.read(chosen) * self.gains[chosen, None]
+
 
 def open_store(clips: Sequence[Clip], source: Path, settings: Audio, cache_root: Path) -> Store:
     """Opens the store for these clips, after building it in place of an outdated or damaged one."""

@@ -89,11 +89,11 @@ def write_report(
         sections.append(("Filterbank", plots.filterbank(*banks, model.config.audio.sample_rate)))
     sections.append(summary.data_table(scores.clips if clips is None else clips))
     sections += [summary.config_table(model.config)] if model else []
-    wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
     if shows_suspects:
         doubt, heading = doubts(scores), "The labels most likely to be wrong"
         shown = np.argsort(-doubt)[: min(_SUSPECTS, np.count_nonzero(doubt > 0.5))]
         return write_page(folder, title, sections, list(_mistakes(scores, shown)), heading)
+    wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
     shown = wrong[np.argsort(-scores.clip_probabilities[wrong].max(axis=1))][:_MISTAKES]
     write_page(folder, title, sections, list(_mistakes(scores, shown)))
 

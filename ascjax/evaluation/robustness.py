@@ -20,6 +20,7 @@ from ascjax.cores import THREADS
 from ascjax.data.clips import Clip, by_file, read_clips
 from ascjax.data.dataset import audio_clips
 from ascjax.data.recording import BadAudioError, InMemory, Recording, Samples
+from ascjax.data.splits import evenly_spaced
 from ascjax.evaluation.scores import Scores
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.prediction import Prediction
@@ -96,7 +97,7 @@ def robustness(
     seconds = np.minimum(segment * np.bincount(scores.owners), _CLIP_SECONDS).mean()
     count = int(np.clip(most_seconds / seconds, 1, len(scores.clips)))
     by_class = np.argsort(scores.clips["label"].to_numpy(), kind="stable")
-    chosen = np.sort(by_class[np.linspace(0, len(by_class) - 1, count).round().astype(int)])
+    chosen = np.sort(by_class[evenly_spaced(len(by_class), count)])
     trials, targets, outcomes = changes(responses), scores.targets, []
     with progress.bar("Trying changed audio", count, "clips") as advance:
         for rows in np.split(chosen, range(_CLIPS_AT_ONCE, count, _CLIPS_AT_ONCE)):

@@ -129,8 +129,8 @@ class Engine:
             packer, results, step = Packer(self), [], max(self.sizes[0], 16)
             for first in range(0, len(chosen), step):
                 some = chosen[first : first + step]
-                pcm, gains = store.read(some), store.gains[some]
-                rows = (pcm, gains) if runtime.sends_pcm() else (pcm * gains[:, None],)
+                is_pcm = runtime.sends_pcm()
+                rows = (store.read(some), store.gains[some]) if is_pcm else (store.audio(some),)
                 packer.add(rows, lambda x: results.append(keep(x)))
             packer.finish()
             return np.concatenate(results)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ascjax.data import silence
-from ascjax.data.splits import fold_numbers
+from ascjax.data.splits import evenly_spaced, fold_numbers
 from ascjax.frontends.colour import Gaussian, band_edges, colour_of
 from ascjax.inference.engine import Engine
 from ascjax.inference.familiarity import MEASURES, Familiar
@@ -28,7 +28,7 @@ def familiar_of(model: SavedModel, data: Prepared) -> Familiar | None:
     """The limits come from recordings that are left out of the averages in turn."""
     clips, store, audio = data.part("train"), data.store, model.config.audio
     count = min(len(clips), max(_MOST_CLIPS, _CLIPS_PER_CLASS * len(model.labels)))
-    clips = clips.sort_values("label", kind="stable").iloc[_spread(len(clips), count)]
+    clips = clips.sort_values("label", kind="stable").iloc[evenly_spaced(len(clips), count)]
     segments, owners = store.voters_of(clips.index.to_numpy())
     sounding = np.flatnonzero(store.activities[segments] != silence.SILENT)
     if not len(sounding):
@@ -36,7 +36,7 @@ def familiar_of(model: SavedModel, data: Prepared) -> Familiar | None:
     by_clip = np.split(sounding, np.flatnonzero(np.diff(owners[sounding])) + 1)
     # A few long recordings give as many windows as many short ones would.
     windows = _WINDOWS_PER_CLIP * max(_MOST_CLIPS, count) // count
-    kept = np.concatenate([x[_spread(len(x), windows)] for x in by_clip])
+    kept = np.concatenate([x[evenly_spaced(len(x), windows)] for x in by_clip])
     segments, owners = segments[kept], owners[kept]
     engine, edges = model.engine(), band_edges(audio.sample_rate, audio.segment_samples)
     embeddings, spectra = _described(engine, data, segments, len(edges))
@@ -71,10 +71,6 @@ def familiar_of(model: SavedModel, data: Prepared) -> Familiar | None:
     return _averaged(blank, embeddings, spectra)._replace(limits=limits)
 
 
-def _spread(count: int, most: int) -> Int[np.ndarray, " chosen"]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
-
-
 def _described(
     engine: Engine, data: Prepared, segments: Int[np.ndarray, " n"], bands: int
 ) -> list[np.ndarray]:
@@ -102,7 +98,7 @@ def _averaged(
 
 def _centres(x: Float[np.ndarray, "n latent"]) -> Float[np.ndarray, "clusters latent"]:
     """K-means. A cluster of only a few segments is dropped, so that none is stored as it is."""
-    centres = x[_spread(len(x), max(1, min(_MOST_CLUSTERS, len(x) // (2 * _LEAST_CLUSTER))))]
+    centres = x[evenly_spaced(len(x), max(1, min(_MOST_CLUSTERS, len(x) // (2 * _LEAST_CLUSTER))))]
     for _ in range(_ROUNDS):
         nearest = ((centres**2).sum(1) - 2 * x @ centres.T).argmin(1)
         members = np.eye(len(centres), dtype=x.dtype)[nearest]

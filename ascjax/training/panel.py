@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ascjax.config import Config
-from ascjax.data.splits import fold_numbers
+from ascjax.data.splits import evenly_spaced, fold_numbers
 from ascjax.frontends.colour import Gaussian
 from ascjax.machine import runtime
 from ascjax.machine.parallel import replicate
@@ -78,8 +78,7 @@ def _with_trunk(learner: Learner, variables: Variables, is_replaced: bool) -> Va
 
 def _scales(network: Network, examples: Examples) -> dict[str, np.ndarray]:
     """The mean and the scale of what each expert learns from, and the usual colour."""
-    count = len(examples.segments)
-    rows = np.linspace(0, count - 1, min(count, _MOST_ROWS)).round().astype(int)
+    rows = evenly_spaced(len(examples.segments), _MOST_ROWS)
     sample, as_recorded = examples.summaries_of(rows), examples.as_recorded[rows]
     usual = Gaussian.fitted(sample["colour"][as_recorded])
     fitted = {"colour_mean": usual.mean, "colour_whitener": usual.whitener}

@@ -103,7 +103,7 @@ def _fill(
         for copy, blocks in itertools.groupby(places, lambda place: place[0]):
             for place in blocks:
                 segments = np.minimum(place[1] * _BLOCK + np.arange(_BLOCK), len(store.rows) - 1)
-                audio, as_recorded = store.read(segments) * store.gains[segments, None], True
+                audio, as_recorded = store.audio(segments), True
                 if copy:
                     context = {"responses": responses, "takes_response": takes_response[segments]}
                     audio, as_recorded = _augment(

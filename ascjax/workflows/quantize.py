@@ -72,7 +72,7 @@ def quantizer(
 
 def _batches(store: Store, segments: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
     for some in np.split(segments, range(_BATCH, len(segments), _BATCH)):
-        yield {"audio": store.read(some) * store.gains[some, None]}
+        yield {"audio": store.audio(some)}
 
 
 def _in_8_bits(content: bytes, batches: Iterator[dict[str, np.ndarray]]) -> bytes:
