@@ -13,13 +13,12 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from ascjax import files
 from ascjax.errors import UserError, listing
 from ascjax.settings import Probability
 
-F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["network", "view", "augmentation"]
 Values = Mapping[str, Any]
 
@@ -111,7 +110,7 @@ class Part:
 _registry: dict[Kind, dict[str, Component]] = {kind: {} for kind in SECTIONS}
 
 
-def network(name: str) -> Callable[[F], F]:
+def network[F: Callable[..., Any]](name: str) -> Callable[[F], F]:
     """Registers a Flax module as the network that `model.architecture=name` chooses.
 
     It is called with `(views, train)`, and returns logits or `(logits, embedding)`.
@@ -120,7 +119,7 @@ def network(name: str) -> Callable[[F], F]:
     return lambda module: _register("network", name, module)
 
 
-def view(
+def view[F: Callable[..., Any]](
     name: str,
     *,
     title: str = "",
@@ -141,7 +140,7 @@ def view(
     return functools.partial(_register, "view", _checked_name(name), **options)
 
 
-def augmentation(
+def augmentation[F: Callable[..., Any]](
     name: str,
     *,
     on: str = "audio",
@@ -174,7 +173,7 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _register(kind: Kind, name: str, build: F, **options: Any) -> F:
+def _register[F: Callable[..., Any]](kind: Kind, name: str, build: F, **options: Any) -> F:
     module: Any = build
     if kind == "network" and not hasattr(module, "init_with_output"):
         raise UserError(f"The network {name!r} must be a subclass of flax.linen.Module.")

@@ -8,8 +8,7 @@ from pathlib import Path
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     """The cores that this process may run on, or its container's quota if that is smaller."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # With no quota, the file says "max".
         quota, period = map(int, quota_file.read_text().split())
         cores = min(cores, math.ceil(quota / period))

@@ -11,12 +11,9 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from ascjax import files
 from ascjax.errors import UserError, listing
-
-T = TypeVar("T")
 
 # What an evaluation, a cross-validation or a study may write at the top of its folder.
 _RESULTS = (
@@ -108,7 +105,7 @@ def claim_folder(folder: Path, job: str) -> None:
     files.write_json(folder / "job.json", {"job": job})
 
 
-def read_marker(path: Path, key: str, kind: type[T]) -> T | None:
+def read_marker[T](path: Path, key: str, kind: type[T]) -> T | None:
     """The value in one of our marker files, or None if there is no such file."""
     if not path.exists():
         return None

@@ -1,6 +1,6 @@
 """Compiles the shipped recipes for H100s, with no GPU, and counts what the programs do.
 
-    pip install "jax[cuda12]"
+    pip install "jax[cuda13]"
     JAX_PLATFORMS=cpu python -m tools.traffic    # every recipe, for one GPU and for eight
     JAX_PLATFORMS=cpu python -m tools.traffic fusion --kernels=20 [--set train.batch_size=256]
 

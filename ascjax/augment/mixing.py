@@ -1,7 +1,5 @@
 """Mixup, which changes every view and the targets alike."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
@@ -11,11 +9,9 @@ from ascjax.components import augmentation
 from ascjax.machine.parallel import WHOLE, Shard
 from ascjax.settings import Positive, Probability
 
-T = TypeVar("T")
-
 
 @augmentation("mixup", on="all", switches=("mixup",), whole_batch=True)
-def mixup(
+def mixup[T](
     key: PRNGKeyArray,
     batch: T,
     *,

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,8 @@ from ascjax.frontends.views import Views, computed
 from ascjax.machine.parallel import Shard
 from ascjax.ops import scheduling
 
-T = TypeVar("T")
 
-
-def augmented_views(
+def augmented_views[T](
     key: PRNGKeyArray,
     audio: Float[Array, "batch samples"],
     targets: T,

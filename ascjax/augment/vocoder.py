@@ -54,4 +54,4 @@ def _resample(audio: Audio, ratio: Array | float, length: int) -> Float[Array, "
     step = jnp.round(jnp.asarray(ratio) * _OVERSAMPLING * 1024).astype(jnp.int32)
     blocks, rest = np.divmod(np.arange(length, dtype=np.int32), 1024)
     before, weight = blocks * step + rest * step // 1024, (rest * step % 1024) / 1024
-    return (1 - weight) * fine[before % size] + weight * fine[(before + 1) % size]
+    return fine[before % size] * (1 - weight) + fine[(before + 1) % size] * weight

@@ -96,14 +96,14 @@ def _open(path: str) -> soundfile.SoundFile | None:
     """The file as libsndfile reads it, or None for a format that libsndfile does not know."""
     try:
         return _Stream(os.fsencode(path) if os.name == "posix" else path)
-    except (soundfile.LibsndfileError, TypeError):  # TypeError: headerless .raw
+    except soundfile.LibsndfileError, TypeError:  # TypeError: headerless .raw
         return None
 
 
 def _require_file(path: str) -> None:
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path costs as much as reading a short file)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         status = None
     if status is None or not stat.S_ISREG(status.st_mode):
         raise BadAudioError("does not exist")
@@ -142,7 +142,7 @@ def _open_part(path: str, part: containers.Part) -> Iterator[soundfile.SoundFile
             _Stream(source, "r", *layout) as samples,
         ):
             yield samples
-    except (soundfile.LibsndfileError, ValueError):
+    except soundfile.LibsndfileError, ValueError:
         raise BadAudioError("holds more than its header says, and the rest is unreadable") from None
 
 

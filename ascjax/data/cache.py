@@ -74,5 +74,5 @@ def _contents(cache_root: Path) -> Iterator[tuple[Path, list[Path]]]:
 def _title(folder: Path) -> str:
     try:
         return files.read_json(next(folder.glob("*/about.json")))["title"]
-    except (StopIteration, ValueError, KeyError):
+    except StopIteration, ValueError, KeyError:
         return folder.name

@@ -5,13 +5,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ascjax.data.audio import from_file
 from ascjax.data.recording import BadAudioError, InMemory, Recording, Samples, from_array
 from ascjax.data.workers import in_parallel
-
-T = TypeVar("T")
 
 # What two spans share is held in memory. If they share more than this, the file is read again.
 _MOST_SHARED_SECONDS = 60
@@ -31,7 +29,7 @@ class Clip(NamedTuple):
         return str(self.path) + span * (self.end < math.inf)
 
 
-def each_clip(
+def each_clip[T](
     title: str, work: Callable[[Recording], T], clips: Sequence[Clip]
 ) -> Iterator[T | BadAudioError]:
     """Yields each clip's result, or why it has none, in order. Files are read on all cores."""
@@ -44,7 +42,7 @@ def by_file(clips: Sequence[Clip]) -> list[list[Clip]]:
     return [list(group) for _, group in itertools.groupby(clips, lambda clip: clip.path)]
 
 
-def read_clips(work: Callable[[Recording], T], clips: Sequence[Clip]) -> list[T | BadAudioError]:
+def read_clips[T](work: Callable[[Recording], T], clips: Sequence[Clip]) -> list[T | BadAudioError]:
     """The results for some clips of one file, in memory that does not grow with the file."""
     results: dict[Clip, T | BadAudioError] = {}
     for clip, start in openers(clips):

@@ -51,7 +51,7 @@ def _ogg_links(data: Bytes) -> list[Part]:
         sizes = data[at + 27 : at + 27 + data[at + 26]]
         at = follows = at + 27 + len(sizes) + sum(sizes)
     ends = [*starts[1:], len(data)]
-    return list(map(Part, starts, ends)) if len(starts) > 1 else []
+    return list(map(Part, starts, ends, strict=False)) if len(starts) > 1 else []
 
 
 def _wav_parts(data: Bytes) -> list[Part]:

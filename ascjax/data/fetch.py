@@ -45,8 +45,6 @@ def fetch(archives: Sequence[Archive], folder: Path, server: str = ZENODO) -> No
     store = folder / ".archives"
     if not store.is_dir():
         outputs.require_absent(folder, _CONTENTS)
-    elif any(store.glob("*audio-visual*.done")):
-        _restore_folders(folder)
     left = [archive for archive in archives if not (store / f"{archive.name}.done").exists()]
     size = sum(archive.size for archive in left)
     progress.say(
@@ -85,12 +83,3 @@ def _unpack(path: Path, folder: Path) -> None:
         for member in members:
             member.filename = member.filename.partition("/")[2] if is_wrapped else member.filename
             archive.extract(member, folder)
-
-
-def _restore_folders(folder: Path) -> None:
-    """Mends a download by ascjax 0.1.0, which took the first folder off unwrapped archives too."""
-    for pattern, name in (("*.wav", "audio"), ("fold*_*.csv", "evaluation_setup")):
-        for path in list(folder.glob(pattern)):
-            (folder / name).mkdir(exist_ok=True)
-            if not (folder / name / path.name).exists():
-                path.rename(folder / name / path.name)

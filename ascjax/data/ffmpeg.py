@@ -3,7 +3,6 @@
 import io
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import av
 
@@ -12,16 +11,12 @@ from ascjax.data.recording import BadAudioError, Block, Recording, mixed_down
 # Playlists are left out, since they would have FFmpeg open other files and addresses.
 _FORMATS = "mov,matroska,aac,amr,ac3,eac3,asf,avi,mpegts,ogg,ape,wv,caf,wav"
 _BLOCK_SAMPLES = 2**17
-# Before version 19, PyAV must be told to open a file whose tags are not UTF-8.
-_ANY_TAGS: dict[str, Any] = (
-    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
 
 
 def _open(file: io.FileIO) -> av.container.InputContainer:
     try:
-        container = av.open(file, "r", options={"format_whitelist": _FORMATS}, **_ANY_TAGS)
-    except (av.FFmpegError, OSError):
+        container = av.open(file, "r", options={"format_whitelist": _FORMATS})
+    except av.FFmpegError, OSError:
         raise BadAudioError("is not audio that can be decoded") from None
     if not container.streams.audio:
         container.close()

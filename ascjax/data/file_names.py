@@ -72,7 +72,7 @@ def _names_a_recording(stem: str, label: str, share: float, classes_led: int) ->
 
 
 def _stems(paths: pd.Series, labels: pd.Series) -> list[str]:
-    stems = [sys.intern(stem) for stem, _ in map(_stem_and_number, paths, labels)]
+    stems = [sys.intern(stem) for stem, _ in map(_stem_and_number, paths, labels, strict=False)]
     counts = collections.Counter(stems)
 
     def widened(stem: str, path: str, label: str) -> str:
@@ -81,7 +81,7 @@ def _stems(paths: pd.Series, labels: pd.Series) -> list[str]:
             return stem
         return outer[1] if float(outer[2]) < float(_stem_and_number(path, label)[1]) else stem
 
-    return list(map(widened, stems, paths, labels))
+    return list(map(widened, stems, paths, labels, strict=False))
 
 
 def _stem_and_number(path: str, label: str) -> tuple[str, str]:

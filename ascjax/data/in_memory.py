@@ -78,5 +78,5 @@ def _text(value: Any) -> str:
     if isinstance(value, pd.Timedelta):
         return str(value.total_seconds())
     # One missing value turns a column of whole numbers into floats.
-    is_whole = isinstance(value, float | np.floating) and value.is_integer()
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return str(int(value) if is_whole else value).strip()

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 
@@ -22,7 +21,7 @@ _LIST_NAMES = ("meta.csv", "meta.txt", "manifest.csv", "metadata.csv")
 _DCASE_COLUMNS = ("filename", "label", "location")
 
 
-Data: TypeAlias = PathLike | pd.DataFrame | Dataset
+type Data = PathLike | pd.DataFrame | Dataset
 
 
 def load_dataset(data: Data) -> Dataset:

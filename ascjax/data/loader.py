@@ -3,16 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import grain
 import numpy as np
 from jaxtyping import Float, Int
 
 from ascjax.cores import THREADS
-
-S = TypeVar("S")
-T = TypeVar("T")
 
 _MOST_TIMES_USUAL = 5
 _REQUESTS_LISTED = 2**16
@@ -68,12 +64,12 @@ def capped_weights(
     return weights
 
 
-def prefetched(fetch: Callable[[S], T], requests: Iterable[S]) -> Iterator[T]:
+def prefetched[S, T](fetch: Callable[[S], T], requests: Iterable[S]) -> Iterator[T]:
     """`fetch` for each request, in order. One element is a whole batch, to spare the GIL."""
-    threads, remaining = min(8, THREADS), iter(requests)
+    threads = min(8, THREADS)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     # Grain wants a list, and a run can have too many steps to list at once.
-    while some := list(itertools.islice(remaining, _REQUESTS_LISTED)):
+    for some in itertools.batched(requests, _REQUESTS_LISTED, strict=False):
         batches = iter(grain.MapDataset.source(some).map(fetch).to_iter_dataset(options))
         try:
             yield from batches

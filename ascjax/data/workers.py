@@ -1,35 +1,27 @@
 """Working through many files on all cores. Decoding and resampling release the GIL."""
 
-import collections
 import itertools
 import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from ascjax import progress
 from ascjax.cores import THREADS
 from ascjax.errors import UserError
 
-S = TypeVar("S")
-T = TypeVar("T")
 
-
-def in_parallel(title: str, work: Callable[[S], T], recordings: Sequence[S]) -> Iterator[T]:
+def in_parallel[S, T](title: str, work: Callable[[S], T], recordings: Sequence[S]) -> Iterator[T]:
     """Yields the result for each recording, in order and with few of them in flight."""
-    pending: collections.deque[Future[T]] = collections.deque()
-    count = len(recordings)
-    with ThreadPoolExecutor(THREADS) as pool, progress.bar(title, count, "files") as advance:
-        for index, recording in enumerate(recordings, start=1):
-            pending.append(pool.submit(work, recording))
-            while len(pending) > (2 * THREADS if index < count else 0):
-                yield pending.popleft().result()
-                advance(1)
+    with ThreadPoolExecutor(THREADS) as pool, progress.bar(title, len(recordings), "files") as tick:
+        for result in pool.map(work, recordings, buffersize=2 * THREADS):
+            yield result
+            tick(1)
 
 
-def interleaved(streams: Sequence[Iterator[T]]) -> Iterator[T]:
+def interleaved[T](streams: Sequence[Iterator[T]]) -> Iterator[T]:
     """The items of every stream, as threads produce them. Few are ever waiting to be taken.
 
     The streams start in order, and the items of each keep theirs.

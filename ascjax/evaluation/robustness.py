@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import soundfile
 import soxr
@@ -54,7 +55,7 @@ def _through(responses: np.ndarray, audio: Samples, rate: int, number: int) -> t
 
 @functools.cache
 def _simulated() -> Float[np.ndarray, "count taps"]:
-    click = np.eye(1, _TAPS, _TAPS // 2, np.float32)[0]
+    click = jnp.asarray(np.eye(1, _TAPS, _TAPS // 2, np.float32)[0])
     respond = jax.vmap(lambda key: microphone(key, click, sample_rate=RATE))
     return np.asarray(jax.jit(lambda: respond(jax.random.split(jax.random.key(0), _SIMULATED)))())
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,8 @@ from ascjax.errors import UserError
 from ascjax.machine import backend
 from ascjax.ops import scheduling
 
-F = TypeVar("F", bound=Callable[..., Array])
 
-
-def compiled(front_end: F) -> F:
+def compiled[F: Callable[..., Array]](front_end: F) -> F:
     """Compiles a function of audio for each value of its keyword settings."""
     settings = inspect.getfullargspec(front_end).kwonlyargs
     jitted = jax.jit(front_end, static_argnames=settings)

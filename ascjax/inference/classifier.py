@@ -143,7 +143,7 @@ class Classifier:
             yield from answered()
 
     def _merged(self, by_member: Sequence[Windows]) -> Prediction:
-        return mean_prediction(list(map(verdict, self.members, by_member)))
+        return mean_prediction(list(map(verdict, self.members, by_member, strict=False)))
 
 
 def _clip(audio: Audio, sample_rate: int | None, name: str) -> Clip:

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray, Shaped
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Shard:
     def count(self) -> int:
         return lax.axis_size(self.axis_name) if self.axis_name else 1
 
-    def mean(self, tree: T) -> T:
+    def mean[T](self, tree: T) -> T:
         """The mean over devices."""
         return lax.pmean(tree, self.axis_name) if self.axis_name else tree
 
@@ -64,7 +62,7 @@ def data_parallel(
     )
 
 
-def replicate(tree: T, devices: int) -> T:
+def replicate[T](tree: T, devices: int) -> T:
     """Copies host arrays to local devices, once, in the form that `data_parallel` returns."""
     return _identity(tree, np.zeros(devices, np.float32))
 

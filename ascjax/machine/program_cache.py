@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from compression import zstd
 from pathlib import Path
 
 import jax
@@ -24,14 +25,12 @@ def drop_damaged_programs(folder: Path) -> None:
     JAX would warn of such a file on every run, and never write it again. Only the files that have
     changed since the last check are read.
     """
-    from jax._src.compilation_cache import decompress_executable
-
     stamp = folder / ".checked"
     since = stamp.stat().st_ctime_ns if stamp.exists() else 0
     stamp.write_bytes(b"")
     for entry in os.scandir(folder):
         try:
             if entry.name.endswith("-cache") and entry.stat().st_ctime_ns >= since:
-                decompress_executable(Path(entry).read_bytes())
-        except Exception:  # JAX picks one of several codecs, and each has errors of its own.
+                zstd.decompress(Path(entry).read_bytes())
+        except zstd.ZstdError, OSError:
             Path(entry).unlink(missing_ok=True)

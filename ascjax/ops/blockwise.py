@@ -45,10 +45,8 @@ def _block_diagonal(kernel: Array, groups: int) -> Float[Array, "blocks kh kw in
     """Dense kernels that each serve a few neighbouring groups."""
     height, width, per_group, outputs = kernel.shape
     merged = largest_divisor(groups, _GROUP_BLOCK // per_group)
-    # These are masks, because XLA in JAX 0.10 can crash on an identity's gradient.
     owner = np.arange(outputs) // (outputs // groups) % merged
-    rows = [jnp.where(owner == group, kernel, 0) for group in range(merged)]
-    wide = jnp.concatenate(rows, axis=2)
+    wide = kernel[:, :, None] * np.eye(merged, dtype=kernel.dtype)[:, None, owner]
     return jnp.moveaxis(wide.reshape(height, width, merged * per_group, groups // merged, -1), 3, 0)
 
 

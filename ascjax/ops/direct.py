@@ -63,7 +63,7 @@ def _terms(x: Array, kernel: Array) -> list[Float[Array, "batch height width 1"]
 
 
 def _weighted(terms: Iterable[Array], weights: Array) -> Array:
-    return functools.reduce(jnp.add, map(jnp.multiply, terms, weights))
+    return functools.reduce(jnp.add, map(jnp.multiply, terms, weights, strict=False))
 
 
 def _forward(x: Array, kernel: Array, sign: Array, window: Pair, dtype: DTypeLike) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from ascjax.cores import THREADS, largest_divisor
 from ascjax.machine.backend import is_plain, on_cpu
 
-T = TypeVar("T")
-
 _CACHED_VALUES = 2**19
 _SAMPLES_PER_THREAD = 2**18
 
 
-def by_example(function: Callable[..., T], *batches: jax.Array, example_size: int = 0) -> T:
+def by_example[T](function: Callable[..., T], *batches: jax.Array, example_size: int = 0) -> T:
     """`function(*batches)`, for a function that treats the examples of a batch independently.
 
     A CPU takes one example at a time, so that intermediate values stay in its cache. It takes a
@@ -66,7 +64,7 @@ def where_chosen(
     return batch.at[rows].set(changed, unique_indices=True)
 
 
-def unfused(function: Callable[..., T], *arguments: Any) -> T:
+def unfused[T](function: Callable[..., T], *arguments: Any) -> T:
     """Calls `function` as a kernel of its own.
 
     XLA's CPU backend otherwise fuses it with the reshapes around it, into one loop whose index
@@ -77,7 +75,7 @@ def unfused(function: Callable[..., T], *arguments: Any) -> T:
     return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
-def in_one_pass(results: T) -> T:
+def in_one_pass[T](results: T) -> T:
     """Has a GPU write `results` from one pass over their input, and not one pass for each user."""
     return results if on_cpu() or is_plain() else jax.lax.optimization_barrier(results)
 

@@ -19,7 +19,7 @@ from ascjax.errors import UserError, listing
 from ascjax.tracing.onnx_rules import BATCH, RULES, Value, is_batched
 
 _OPSET, _IR_VERSION = 18, 8
-_CALLS = "jit pjit closed_call custom_jvp_call custom_vjp_call remat2 checkpoint".split()
+_CALLS = "jit closed_call custom_jvp_call custom_vjp_call remat2 checkpoint".split()
 _UNCOVERED = "Uncovered"
 # The names of the nodes that may be rounded to 8 bits start with this.
 LEARNED = "learned/"

@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ascjax.tracing import onnx_fft
 
-F = TypeVar("F", bound=Callable[..., Any])
 Value = str | np.ndarray  # This is the name of a node's output, or a constant.
 
 BATCH = 10_007
@@ -20,7 +19,7 @@ def is_batched(size: int) -> bool:
     return size > 0 and size % BATCH == 0
 
 
-def onnx_rule(*primitives: str) -> Callable[[F], F]:
+def onnx_rule[F: Callable[..., Any]](*primitives: str) -> Callable[[F], F]:
     """Registers a function of `(graph, equation, *inputs)` that writes these primitives.
 
     It returns what `graph.add(operator, *inputs, **attributes)` gives, or a list of those for

@@ -58,7 +58,7 @@ def blend_of(
     is_wary = np.array([not expert.trusting for expert in network.optional("experts")])
     parts, rows = [np.zeros((0, len(is_wary), examples.classes))], [np.zeros(0, int)]
     for fold in np.unique(folds):
-        known = np.append(examples.labels[folds != fold], -1)
+        known = np.union1d(examples.labels[folds != fold], [-1])
         held = np.flatnonzero((folds == fold) & is_sampled & np.isin(examples.labels, known).all(1))
         if len(held) and (folds != fold).any():
             variables = trained_on(examples.subset(np.flatnonzero(folds != fold)))

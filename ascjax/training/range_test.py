@@ -65,7 +65,7 @@ def run_range_test(
     with progress.bar("Range test", losses.size * batch_size, "segments") as advance:
         for sweeps in chunks.reshape(rounds, -1):
             # One sweep at a time runs training's own program, and so compiles nothing more.
-            program, states, numbers = compiled.steps, start, sweeps[0]
+            program, states, numbers = compiled.steps, start, sweeps[..., 0]
             if is_stacked := len(sweeps) > 1:
                 states = jax.tree.map(lambda *x: np.stack(x), *[start] * len(sweeps))
                 program, numbers = compiled.sweeps, sweeps

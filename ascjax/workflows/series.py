@@ -3,13 +3,10 @@
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from ascjax.errors import UserError, listing
 from ascjax.progress import duration_text, say
 from ascjax.training.run import safe_name
-
-T = TypeVar("T")
 
 
 def folder_names(parent: Path, names: Sequence[str]) -> list[Path]:
@@ -20,7 +17,7 @@ def folder_names(parent: Path, names: Sequence[str]) -> list[Path]:
     return [parent / name for name in safe]
 
 
-def numbered(runs: Sequence[T], prefix: str = "") -> Iterator[T]:
+def numbered[T](runs: Sequence[T], prefix: str = "") -> Iterator[T]:
     """Announces each run, with the time left at the pace of the slowest so far."""
     slowest = 0.0
     for done, run in enumerate(runs):

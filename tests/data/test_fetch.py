@@ -67,7 +67,7 @@ def test_a_busy_server_and_dropped_connections_lose_nothing(site, tmp_path):
     assert 0 < int(headers[2]["Range"][6:-1]) < int(headers[3]["Range"][6:-1])
 
 
-def test_archives_with_no_wrapper_give_a_usable_folder_and_an_old_one_is_mended(site, tmp_path):
+def test_archives_with_no_wrapper_give_a_usable_folder(site, tmp_path):
     row = "filename_audio\tscene_label\naudio/1.wav\tbus"
     lists = {"meta.csv": row, "evaluation_setup/fold1_train.csv": row}
     archives = [
@@ -75,8 +75,6 @@ def test_archives_with_no_wrapper_give_a_usable_folder_and_an_old_one_is_mended(
         archive_of(site.folder, "audio-visual.audio.zip", {"audio/1.wav": "x"}),
     ]
     fetch(archives, out := tmp_path / "out", site.address)
-    for name in ("audio/1.wav", "evaluation_setup/fold1_train.csv"):
-        (out / name).rename(out / name.partition("/")[2])
     fetch(archives, out, site.address)
     dataset = load_dataset(out)
     assert dataset.clips["split"].tolist() == ["train"] and len(site.requests) == 2

@@ -132,7 +132,7 @@ def ramp(seconds, block, opened):
         opened.append(True)
         starts = range(0, 1000 * seconds, block)
         ends = (min(start + block, 1000 * seconds) for start in starts)
-        return Recording(1000, 1, map(np.arange, starts, ends))
+        return Recording(1000, 1, map(np.arange, starts, ends, strict=False))
 
     return from_file
 

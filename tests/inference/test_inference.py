@@ -285,7 +285,7 @@ def test_format_2_gives_the_answers_it_gave_and_resumes(name, tones, tmp_path, o
 
 
 @pytest.mark.parametrize(
-    "name", "fusion resnext texture attention yamnet compact pretrained pretrained_ast".split()
+    "name", [x.parent.name for x in sorted(FIXTURES.glob("format3/*/model.json"))]
 )
 def test_format_3_gives_the_answers_it_gave(name, own_registry):
     recipes.load_plugin(FIXTURES / "format2/attention.py")
@@ -293,11 +293,21 @@ def test_format_3_gives_the_answers_it_gave(name, own_registry):
     result = ascjax.load(FIXTURES / "format3" / name).predict(tone(600), RATE)
     np.testing.assert_allclose(result.probabilities, expected["probabilities"], atol=2e-3)
     assert result.unfamiliarity == pytest.approx(expected["unfamiliarity"], rel=0.02)
+    if "two_tones" in expected:
+        model = ascjax.load(FIXTURES / "format3" / name, always_answer=True)
+        result = model.predict(np.r_[tone(300, 2.4), tone(2400, 0.48)], RATE)
+        assert result.label == expected["two_tones"]["label"]
+        np.testing.assert_allclose(
+            result.probabilities, expected["two_tones"]["probabilities"], atol=2e-3
+        )
 
 
-def test_a_panels_run_of_format_3_resumes(tones, tmp_path):
-    run = shutil.copytree(FIXTURES / "format3/unfinished-compact", tmp_path / "run")
-    ascjax.train(run / "config.json", tones, run)
-    expected = json.loads((FIXTURES / "format3/expected.json").read_text())["compact"]
+@pytest.mark.parametrize("name", ["compact", "fusion", "pretrained"])
+def test_a_run_of_format_3_resumes(name, tones, tmp_path):
+    run = shutil.copytree(FIXTURES / f"format3/unfinished-{name}", tmp_path / "run")
+    changes = {"train__epochs": 2} | ({} if name == "fusion" else {"model__width": 4})
+    ascjax.train(tiny(name, **changes), tones, run)  # It takes today's recipe, as a user would.
+    answers = json.loads((FIXTURES / "format3/expected.json").read_text())
+    expected = answers.get(f"unfinished-{name}", answers[name])
     ours = ascjax.load(run).predict(tone(600), RATE).probabilities
     np.testing.assert_allclose(ours, expected["probabilities"], atol=0.02)

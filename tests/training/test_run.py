@@ -264,12 +264,11 @@ def test_python_calls_leave_the_process_as_it_was(trained, tones):
     code = f"""
 import ascjax, jax
 from ascjax.machine import memory
-from jax._src import xla_bridge
 config = ascjax.recipe({str(trained / "config.json")!r})
-assert not xla_bridge.backends_are_initialized()
+jax.config.update("jax_num_cpu_devices", 3)  # This fails once JAX has started.
 ascjax.train(config, {str(tones)!r}, {str(trained)!r})
 ascjax.load({str(trained)!r})
-assert jax.device_count() == 1 and not memory.keep_freed_memory.cache_info().misses
+assert jax.device_count() == 3 and not memory.keep_freed_memory.cache_info().misses
 """
     environment = {k: x for k, x in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
