@@ -4,12 +4,14 @@ A component is a class or a function. Its parameters that have a plain default a
 A parameter with one of the names in `CONTEXT` is filled in by ascjax.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
 import inspect
 import sys
 import typing
+from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -177,7 +179,7 @@ def _register[F: Callable[..., Any]](kind: Kind, name: str, build: F, **options:
     module: Any = build
     if kind == "network" and not hasattr(module, "init_with_output"):
         raise UserError(f"The network {name!r} must be a subclass of flax.linen.Module.")
-    if kind == "network" and "train" not in inspect.signature(module.__call__).parameters:
+    if kind == "network" and "train" not in _parameters(module.__call__):
         raise UserError(f"The network {name!r} needs the method __call__(self, views, train).")
     settings, needs = _signature(kind, name, build)
     if options.get("has_chance"):
@@ -204,7 +206,9 @@ def _register[F: Callable[..., Any]](kind: Kind, name: str, build: F, **options:
             if kind == "augmentation" or (kind == "view" and settings[x] != old.settings[x])
         }
         if old.is_shipped and old.name in _YIELDED and (old.name == name or shared):
-            del _registry[kind][old.name]
+            # Two augmentations that share only a setting both stay, and each config picks one.
+            if old.name == name or kind != "augmentation":
+                del _registry[kind][old.name]
             continue
         if old.name == name and old.file != new.file:
             owner = "ascjax" if old.is_shipped else old.file or "this program"
@@ -220,10 +224,8 @@ def _register[F: Callable[..., Any]](kind: Kind, name: str, build: F, **options:
 
 def _signature(kind: Kind, name: str, build: Any) -> tuple[dict[str, Setting], tuple[str, ...]]:
     """A component's settings, and the context that it needs."""
-    parameters = list(inspect.signature(build).parameters.values())[_OPERANDS[kind] :]
-    scope = vars(sys.modules[build.__module__]) if build.__module__ in sys.modules else {}
     settings, needs = {}, []
-    for parameter in parameters:
+    for parameter in list(_parameters(build).values())[_OPERANDS[kind] :]:
         default = parameter.default
         if parameter.name in CONTEXT[kind]:
             needs.append(parameter.name)
@@ -233,7 +235,7 @@ def _signature(kind: Kind, name: str, build: Any) -> tuple[dict[str, Setting], t
                 f"setting. Without one, it must be one of: {listing(CONTEXT[kind])}."
             )
         elif _is_plain(default) and not (kind == "network" and parameter.name in _RESERVED):
-            hint = _evaluated(parameter.annotation, scope)
+            hint = _evaluated(parameter, build)
             hint = _type_of(default) if hint in _VAGUE else hint
             settings[parameter.name] = Setting(hint, default)
     return settings, tuple(needs)
@@ -257,10 +259,22 @@ def _type_of(default: Any) -> Any:
     return Any if default is None else type(default)
 
 
-def _evaluated(hint: Any, scope: dict[str, Any]) -> Any:
-    """The type itself, where `from __future__ import annotations` has left its text."""
-    holder = type("Holder", (), {"__annotations__": {"value": hint}})
-    return typing.get_type_hints(holder, scope, {}, include_extras=True)["value"]
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """An annotation may name a type that is imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+
+
+def _evaluated(parameter: inspect.Parameter, build: Any) -> Any:
+    """A parameter's type, or `Any` if it names what is not there.
+
+    `from __future__ import annotations` leaves text, whose names may be those of a base's module.
+    """
+    holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
+    for owner in getattr(build, "__mro__", [build]):
+        scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        with contextlib.suppress(NameError):
+            return typing.get_type_hints(holder, scope, {}, include_extras=True)["value"]
+    return Any
 
 
 def registered(kind: Kind) -> Mapping[str, Component]:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,17 +16,31 @@ from typing import IO, Any
 
 import platformdirs
 
+from ascjax.errors import UserError
+
 PathLike = str | os.PathLike[str]
 
 # File names that are not UTF-8 are written back as the bytes that they were.
 _TEXT = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 _SPARE_BYTES = 2**20
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def local_path(given: PathLike) -> Path:
+    """Refuses an address such as gs://bucket/run, which would become a local folder named `gs:`."""
+    path = Path(given).expanduser()
+    if re.match(r"[a-z][a-z\d+.-]+:/", path.as_posix(), re.IGNORECASE):
+        raise UserError(
+            f"{given} is an address, and ascjax writes only to a file system. Give a local folder, "
+            "or one where the bucket is mounted."
+        )
+    return path
 
 
 def cache_root(cache_dir: PathLike | None = None) -> Path:
     """The folder for decoded audio and compiled programs."""
     chosen = cache_dir or os.environ.get("ASCJAX_CACHE_DIR")
-    return Path(chosen or platformdirs.user_cache_dir("ascjax")).expanduser().absolute()
+    return local_path(chosen or platformdirs.user_cache_dir("ascjax")).absolute()
 
 
 @contextlib.contextmanager
@@ -65,22 +80,31 @@ def read_json(path: Path) -> Any:
 def write_rows(
     file: IO[str], rows: Iterable[Sequence[Any]], delimiter: str = ",", for_programs: bool = False
 ) -> None:
-    """Writes CSV rows in which no text can act as a spreadsheet formula.
-
-    A program needs names such as -0abc.wav as they are. So `for_programs`, text is marked only if
-    it could call a function or reach outside its sheet.
-    """
+    """Writes CSV rows in which no text can act as a spreadsheet formula."""
 
     def cell(value: Any) -> Any:
         if isinstance(value, float) and math.isnan(value):
             return ""
-        if not (isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))):
-            return value
-        is_number = value[1:].replace(".", "", 1).isdigit()
-        is_inert = for_programs and set(value).isdisjoint("=(|!")
-        return value if is_number or is_inert else "'" + value
+        return marked(value, for_programs) if isinstance(value, str) else value
 
     csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(map(cell, x) for x in rows)
+
+
+def marked(text: str, for_programs: bool = False) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run, or that looks marked already.
+
+    A program needs names such as -0abc.wav as they are. So `for_programs`, text is marked only if
+    it could call a function or reach outside its sheet.
+    """
+    if not text.lstrip("'").startswith(_FORMULA_STARTS):
+        return text
+    is_number = text[1:].replace(".", "", 1).isdigit()
+    is_inert = for_programs and text[0] != "'" and set(text).isdisjoint("=(|!")
+    return text if is_number or is_inert else "'" + text
+
+
+def unmarked(text: str) -> str:
+    return text[1:] if text[:1] == "'" and text.lstrip("'").startswith(_FORMULA_STARTS) else text
 
 
 def require_space(folder: Path, size: float) -> None:

@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import sys
+import traceback
 
 from ascjax import __version__
 from ascjax.cli import flags
@@ -37,17 +38,24 @@ def main(arguments: list[str]) -> int:
     except BrokenPipeError:  # The reader has left, as in `ascjax predict ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         return 130
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except Exception as error:
+        message = _message(error)
+        if hosts := sys.modules.get("ascjax.machine.hosts"):  # Only a command with JAX has it.
+            hosts.abandon(message or traceback.format_exc())
+        if message is None:
             raise
-        print("error: Out of memory. Lower --config.train.batch_size.", file=sys.stderr)
+        print(f"error: {message}", file=sys.stderr)
         return 1
     return 0
+
+
+def _message(error: Exception) -> str | None:
+    """What to tell the user. It is None for an error that is not theirs to mend."""
+    if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
+        return "Out of memory. Lower --config.train.batch_size."
+    return str(error) if isinstance(error, UserError | OSError) else None
 
 
 def run() -> None:

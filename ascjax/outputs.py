@@ -1,30 +1,30 @@
 """The one rule for writing: a command may replace its own earlier output, and nothing else.
 
-Commands ask before they do any work. A file is known by its content, and a folder by a marker.
+Commands ask before they do any work. A folder is known by a marker, and a file by its content. A
+table of labels is what users correct, so it is known by a digest in a hidden file beside it.
 """
 
 import contextlib
-import csv
 import hashlib
 import mmap
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from ascjax import files
 from ascjax.errors import UserError, listing
+from ascjax.progress import say
 
 # What an evaluation, a cross-validation or a study may write at the top of its folder.
 _RESULTS = (
-    "report.html metrics.json predictions.csv scores.npz crossval.md crossval.csv study.md "
-    "study.csv study.png suspects.csv"
+    "report.html report-clips metrics.json predictions.csv scores.npz crossval.md crossval.csv "
+    "study.md study.csv study.png suspects.csv"
 ).split()
-_FLOAT = r"-?\d+\.\d+|-?[\d.]+e[+-]\d+"
 _DCASE = rb"\Afilename\tscene_label\t.*\n.*(?:\t(?:[01]\.\d+|[\d.]+e-\d+)){2}\n"
 # Each command's output is told by a pattern that users' own files do not have.
 _SIGNATURES = {
-    "predict": rb'\A\[\n\{"filename": .*"probabilities": |' + _DCASE,
     "report": rb"ascjax</title>",
     "plot": rb"ascjax timeline",
     "compare": rb'\A\{\s+"clips": \d+,\s+"groups": ',
@@ -32,50 +32,61 @@ _SIGNATURES = {
     "describe": rb'\A\{\s+"name": .*\s+"classes": \d+,\s+"parameters": ',
     "benchmark": rb'\A\{\s+"name": .*\s+"hardware": .*\s+"machine": ',
     "export": rb'(?s)\A.{4}ascjax|"segment_samples": "\d+"\}\0',
+    "metadata": rb'(?s)\A\{\s+"labels": \[.*"segment_samples": \d+\s+\}\s*\Z',
     "submit": _DCASE,
 }
 
 
 def claim_file(path: files.PathLike, command: str) -> None:
     """Refuses `path` unless it is new, empty, or an earlier output of `command`."""
-    path = Path(path)
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} is not an ordinary file. Name a file to write.")
-    if path.exists() and path.stat().st_size:
+    if _has_content(path := Path(path)):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if not _is_own(data, command):
-                raise UserError(
-                    f"{path} would be overwritten, and is not an earlier output of this command, "
-                    "or is one that you may have corrected. Name another file, or remove that one."
-                )
+                raise _taken(path)
     _require_writable(path.parent)
 
 
-def _is_prediction_table(data: mmap.mmap) -> bool:
-    """A table with corrected labels, or with more columns, has become a user's manifest."""
-    if not re.match(
-        rb"filename,(start,end,)?label,(?!true_label,|confidence\r?\n)[^\r\n]*\n.", data
-    ):
-        return False
-    lines = (line.decode(errors="replace").replace("\r", "") for line in iter(data.readline, b""))
-    header = next(rows := csv.reader(lines))
-    first = header.index("label") + 1
-    columns = [name for name in header[first:] if not re.fullmatch(r"embedding_\d+", name)]
-    is_ranked = columns[:2] == ["class_1", "probability_1"]
+def claim_table(path: Path, kind: str) -> None:
+    """Refuses `path` unless it is new, empty, or a table of this kind that nobody has edited."""
+    if _has_content(path) and not _is_as_written(path, kind):
+        raise _taken(path)
+    _require_writable(path.parent)
 
-    def is_as_written(row: list[str]) -> bool:
-        classes, values = columns, row[first:]
-        if is_ranked:
-            classes, values = values[: len(columns) : 2], values[1 : len(columns) : 2]
-        if len(row) != len(header) or not all(re.fullmatch(_FLOAT, x) for x in values):
-            return False
-        ranked = sorted(zip(classes, map(float, values), strict=False), key=lambda x: -x[1])
-        likely = ";".join(name for name, probability in ranked if probability > 0.5)
-        if is_ranked and ranked[-1][1] > 0.5:  # The label also has classes that are not listed.
-            return row[first - 1].startswith(likely)
-        return row[first - 1] in ("", likely) or dict(ranked).get(row[first - 1]) == ranked[0][1]
 
-    return all(map(is_as_written, rows))
+@contextlib.contextmanager
+def replacing_table(path: Path, kind: str) -> Iterator[IO[str]]:
+    """Writes a table and its digest. One that was corrected meanwhile moves aside, and is kept."""
+    with files.replacing(path) as file:
+        yield file
+        if _has_content(path) and not _is_as_written(path, kind):
+            kept = path.with_stem(f"{path.stem}-kept-{files.digest(path, 'sha256')[:6]}")
+            say(f"{path} may hold your corrections, so it is kept as {path.replace(kept)}.")
+    files.write(_digest_of(path), _seal(path, kind))
+
+
+def _digest_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.sha256")
+
+
+def _seal(path: Path, kind: str) -> bytes:
+    return f"{files.digest(path, 'sha256')} {kind}\n".encode()
+
+
+def _is_as_written(path: Path, kind: str) -> bool:
+    return (record := _digest_of(path)).is_file() and record.read_bytes() == _seal(path, kind)
+
+
+def _has_content(path: Path) -> bool:
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not an ordinary file. Name a file to write.")
+    return path.exists() and path.stat().st_size > 0
+
+
+def _taken(path: Path) -> UserError:
+    return UserError(
+        f"{path} would be overwritten, and is not an earlier output of this command, or is one "
+        "that you may have corrected. Name another file, or remove that one."
+    )
 
 
 def sealed(text: str) -> str:
@@ -89,7 +100,7 @@ def _is_own(data: mmap.mmap, command: str) -> bool:
     if command == "submit" and data[:1] == b"#":
         text = data[:].decode(errors="replace")
         return text == sealed(text.partition("\n")[2])
-    return command == "predict" and _is_prediction_table(data)
+    return False
 
 
 def claim_folder(folder: Path, job: str) -> None:

@@ -1,7 +1,7 @@
 """The types of settings, with their ranges, and the settings that decoding audio depends on."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -25,10 +25,21 @@ class Audio:
     Settings:
         sample_rate: Every recording is resampled to this rate, in Hz.
         segment_seconds: The length of the audio that the model classifies at a time.
+        max_frequency: The model hears nothing above this, in Hz. With `auto`, training sets it
+            under the band of its files, if that is narrower than the model's or gives a class away.
     """
 
     sample_rate: Annotated[int, Meta(ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)] = 48_000
     segment_seconds: Annotated[float, Meta(ge=0.01, le=60)] = 1.0
+    max_frequency: Annotated[int, Meta(ge=100, le=MAX_SAMPLE_RATE)] | Literal["auto"] | None = (
+        "auto"
+    )
+
+    @property
+    def cutoff(self) -> int | None:
+        """`max_frequency`, if it is a number that removes anything."""
+        hz = self.max_frequency
+        return hz if isinstance(hz, int) and 2 * hz < self.sample_rate else None
 
     @property
     def segment_samples(self) -> int:

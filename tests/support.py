@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import scipy.signal
 import soundfile
 
 import ascjax
@@ -98,6 +99,14 @@ def tone(hz, seconds=0.72, rate=RATE, seed=0, noise=0.01):
     rng = np.random.default_rng(seed)
     wave = np.sin(2 * np.pi * hz * np.arange(round(seconds * rate)) / rate + rng.uniform(0, 6))
     return (0.3 * wave + noise * rng.normal(size=len(wave))).astype(np.float32)
+
+
+def scene(seed, seconds=0.72, rate=RATE):
+    """Noise that swells and fades at random, so that no two seeds sound alike."""
+    rng, count = np.random.default_rng([seed, 1]), round(seconds * rate)
+    swells = np.interp(np.arange(count), np.arange(0, 20 * rate, rate / 25), rng.random(500) ** 4)
+    noise = scipy.signal.lfilter([1], [1, -0.8], rng.normal(0, 0.05, count))
+    return (noise * (0.1 + swells)).astype(np.float32)
 
 
 def write(path, audio, rate=RATE, **options):

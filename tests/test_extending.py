@@ -77,7 +77,8 @@ def test_an_example_resumes_exports_and_notices_an_edit(name, tones, tmp_path):
     def stop(line):
         raise KeyboardInterrupt
 
-    config = config_of(name, train__checkpoint_seconds=0, train__epochs=3)
+    short = {"train__epochs": 3, "train__balanced": False}
+    config = config_of(name, train__checkpoint_seconds=0, **short)
     assert ascjax.train(config, tones, "whole")["clip"]["accuracy"] == 1
     with pytest.raises(KeyboardInterrupt):
         ascjax.train(config, tones, "resumed", on_epoch=stop)
@@ -95,7 +96,7 @@ def test_an_example_resumes_exports_and_notices_an_edit(name, tones, tmp_path):
     np.testing.assert_allclose(exported, expected, atol=1e-4)
 
     Path(f"{name}.py").write_text(EXAMPLES[name].replace("nn.gelu", "nn.relu"))
-    edited = config_of(name, train__epochs=3)
+    edited = config_of(name, **short)
     with pytest.raises(UserError, match="trained with other code"):
         ascjax.load("whole")
     with pytest.raises(UserError, match="has been edited"):
@@ -310,3 +311,47 @@ def test_a_users_component_keeps_a_name_that_ascjax_took_later():
         if x.name == "codec"
     )
     assert part(None, 3) == -3
+
+
+def test_an_edited_augmentation_is_refused_on_resuming(tones):
+    def stop(line):
+        raise KeyboardInterrupt
+
+    changes = {"train__checkpoint_seconds": 0, "train__epochs": 3}
+    with pytest.raises(KeyboardInterrupt):
+        ascjax.train(config_of("attention", **changes), tones, "run", on_epoch=stop)
+    Path("attention.py").write_text(EXAMPLES["attention"].replace("jnp.sin", "jnp.cos"))
+    with pytest.raises(UserError, match="augmentation 'hum' has been edited"):
+        ascjax.train(config_of("attention", **changes), tones, "run")
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "sized", raising=False)
+    Path("sized.py").write_text(
+        "from __future__ import annotations\n"
+        "from typing import Literal\n"
+        "import flax.linen as nn\n"
+        "class Sized(nn.Module):\n"
+        "    size: Literal['small', 'large'] = 'small'\n"
+    )
+    checked = "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    from shapes import Shape\n"
+    mine = EXAMPLES["mine"].replace("(nn.Module)", "(sized.Sized)")
+    mine = mine.replace("classes: int", "classes: int = 2")
+    mine = mine.replace("views, train: bool)", "views: Shape, train: bool) -> Shape")
+    view = "@ascjax.view('raw')\ndef raw(audio: Shape, raw_gain: Shape = 1.0): return audio\n"
+    Path("mine.py").write_text(f"import sized\n{checked}{mine}{view}")
+    assert config_of("mine", model__size="large").model.size == "large"
+    with pytest.raises(UserError, match="Choose from: small, large"):
+        config_of("mine", model__size="huge")
+
+
+def test_a_users_setting_named_bandwidth_leaves_the_shipped_augmentation_in_place():
+    @ascjax.augmentation("notch")
+    def notch(key, audio, bandwidth: float = 50.0):
+        return audio
+
+    assert "bandwidth" in [part.name for part in ascjax.recipe("compact").augmentations()]
+    config = ascjax.Config().override({"augment.notch": 1})
+    with pytest.raises(UserError, match="Rename yours, for instance to notch_bandwidth"):
+        ascjax.train(config, ascjax.from_arrays([[0.0]], "a", RATE))

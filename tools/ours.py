@@ -19,7 +19,7 @@ from ascjax.machine import backend, runtime
 from ascjax.machine.program_cache import cache_compilations
 from ascjax.training.examples import training_examples
 from ascjax.training.feed import Feed
-from ascjax.training.prepare import prepare
+from ascjax.training.prepare import Known, prepare
 from ascjax.training.range_test import run_range_test
 from ascjax.training.step import learner_of, starting_state
 from ascjax.workflows.benchmark import BareStep, random_batch
@@ -107,7 +107,7 @@ def _prepare(case: Case, config: Config, folder: Path) -> Any:
     def first_batch() -> Any:
         with tempfile.TemporaryDirectory() as cache:
             dataset = load_dataset(folder / "audio")
-            data = prepare(dataset, config, None, NOTHING, Path(cache), False)
+            data = prepare(dataset, config, None, Known(), Path(cache), False)
             feed = Feed(training_examples(data, config, None), "auto", 1)
             return next(feed.batches(lambda _: np.arange(128), [range(1)]))
 

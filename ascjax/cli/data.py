@@ -51,9 +51,11 @@ def fetch(call: Invocation) -> None:
 def cache(call: Invocation) -> None:
     root = files.cache_root(call.flags.cache_dir)
     entries = describe_cache(root)
-    total = files.size_text(sum(size for _, size in entries))
+    size = sum(size for _, size in entries)
     if call.flags.clear:
         clear_cache(root)
+        size -= sum(size for _, size in describe_cache(root))
+    total = files.size_text(size)
     note = f"Removed {total}." if call.flags.clear else f"{total} in all; --clear removes it."
     rows = [[title, files.size_text(size)] for title, size in entries]
     Table(f"Cache in {root}", ["Contents", "Size"], rows, note).print()

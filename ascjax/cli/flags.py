@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from absl import flags
 
 from ascjax.errors import UserError, suggestion
+from ascjax.files import local_path
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ COMMANDS = {
         "output holdout robustness microphones without skip_bad_files",
     ),
     "predict": Command(
-        "Classify files and folders, or with the path -, WAV audio from a pipe.",
+        "Classify files and folders, or with the path -, WAV or raw audio from a pipe.",
         "--model=runs/a day.flac --events --plot=day.png",
         "model",
         "output format events min_seconds timeline overlap smooth plot top embeddings "
-        "always_answer without",
+        "always_answer without sample_rate channels",
         "PATH...",
     ),
     "compare": Command(
@@ -149,8 +150,11 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_enum("task", None, ["1a", "1b"], "The task, which --label also names.", values)
     flags.DEFINE_float("overlap", 0, "The share by which windows overlap.", 0, 0.95, values)
     flags.DEFINE_float("smooth", 0, "Average the timeline over this many seconds.", 0, None, values)
-    shortest = "The shortest event. The default is 10, or 1 for a multi-label model."
+    shortest = "The shortest event. The default follows the length of the training clips."
     flags.DEFINE_float("min_seconds", None, shortest, 0, None, values)
+    raw = "The rate of raw 16-bit little-endian samples, in a pipe or a .pcm or .raw file."
+    flags.DEFINE_integer("sample_rate", None, raw, 1, None, values)
+    flags.DEFINE_integer("channels", 1, "The channels of raw samples.", 1, 64, values)
     flags.DEFINE_integer("folds", None, "Make this many folds of whole recordings.", 2, 200, values)
     top = "List only this many likeliest classes, or with 0 all. For yamnet the default is 5."
     flags.DEFINE_integer("top", None, top, 0, None, values)
@@ -202,6 +206,8 @@ def parse(arguments: list[str]) -> Invocation:
     ]
     if problems:
         raise UserError(f"`ascjax {name}` {problems[0]}. See `ascjax {name} --help`.")
+    for place in filter(None, (values[x].value for x in ("workdir", "output", "plot", "trace"))):
+        local_path(place)
     return Invocation(name, values, operands, overrides)
 
 

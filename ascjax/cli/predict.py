@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from ascjax import files, outputs
 from ascjax.cli.flags import Invocation
 from ascjax.cli.models import load_models
-from ascjax.data.audio import find_files, is_audio
+from ascjax.data import pcm
+from ascjax.data.audio import find_files, from_pipe, is_audio
 from ascjax.data.clips import Clip
-from ascjax.data.pipe import from_pipe
-from ascjax.data.recording import BadAudioError
+from ascjax.data.recording import BadAudioError, InMemory
 from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError
 from ascjax.inference import audioset_model, output
@@ -23,6 +26,7 @@ from ascjax.inference.prediction import Prediction
 from ascjax.progress import say
 
 _PIPE, _YAMNET_TOP = "-", 5
+_HEADERLESS = (".pcm", ".raw")
 
 
 def _audio_files(operands: list[str]) -> list[str]:
@@ -60,6 +64,15 @@ def _format(flags: Any, paths: list[str]) -> str:
         (form == "audacity" and not flags.events, "Audacity's labels need --events"),
         (form == "audacity" and len(paths) > 1, "Audacity's labels are of a single file"),
         (flags.plot and len(paths) > 1, "--plot draws one recording; name a single file"),
+        (
+            any(map(_is_headerless, paths)) and not flags.sample_rate,
+            "Give --sample_rate for raw audio",
+        ),
+        (
+            flags.sample_rate and not any(x == _PIPE or _is_headerless(x) for x in paths),
+            "--sample_rate is for raw samples, from a pipe or a .pcm or .raw file",
+        ),
+        (flags["channels"].present and not flags.sample_rate, "--channels needs --sample_rate"),
         (is_audio(flags.output or ""), "--output names an audio file; give a .csv or .json"),
         (
             _PIPE in paths and (needs_files or len(paths) > 1 or form == "dcase"),
@@ -75,15 +88,34 @@ def _write_rows(file: IO[str], form: str, rows: Iterator[dict[str, Any]], top: i
     output.write_json(file, rows) if form == "json" else output.write_csv(file, rows, top)
 
 
-def _live_rows(classifier: Classifier, overlap: float, top: int) -> Iterator[dict[str, Any]]:
-    sample_rate, blocks = from_pipe(sys.stdin.fileno())
-    stream = classifier.stream(sample_rate, overlap=overlap)
-    for block in blocks:
-        for window in stream.push(block):
-            yield output.window_record("stdin", window, classifier.labels, top)
-            sys.stdout.flush()  # The writer has taken the row by now.
-    for window in stream.close():
-        yield output.window_record("stdin", window, classifier.labels, top)
+def _is_headerless(path: str) -> bool:
+    return path.lower().endswith(_HEADERLESS)
+
+
+def _clip(path: str, flags: Any) -> Clip:
+    if not _is_headerless(path):
+        return Clip(path)
+    shape = Path(path).stat().st_size // (2 * flags.channels), flags.channels
+    samples = np.memmap(path, "<i2", "r", shape=shape) if shape[0] else np.zeros(0)
+    return Clip(InMemory(path, samples, flags.sample_rate))
+
+
+def _live_rows(classifier: Classifier, flags: Any, top: int) -> Iterator[dict[str, Any]]:
+    layout = pcm.Layout(flags.sample_rate, flags.channels) if flags.sample_rate else None
+    try:
+        recording = from_pipe(sys.stdin.fileno(), layout)
+        stream = classifier.stream(recording.sample_rate, overlap=flags.overlap)
+        for block in itertools.chain(recording.blocks, [None]):
+            for window in stream.close() if block is None else stream.push(block):
+                yield output.window_record("stdin", window, classifier.labels, top)
+                sys.stdout.flush()  # The writer has taken the row by now.
+    except pcm.OtherFormatError as error:
+        raise UserError(
+            f"The pipe's audio {error}. Name the file itself, convert it with `ffmpeg -i INPUT -f "
+            "wav -`, or for raw 16-bit samples give --sample_rate."
+        ) from None
+    except BadAudioError as error:
+        raise UserError(f"The pipe's audio {error}.") from None
 
 
 def _draw(flags: Any, result: Prediction) -> None:
@@ -103,16 +135,17 @@ def _as_listed(path: str, table: str | None) -> str:
 def predict(call: Invocation) -> None:
     flags, paths, problems = call.flags, _audio_files(call.operands), {}
     form = _format(flags, paths)
-    for path, kind in ((flags.output, "predict"), (flags.plot, "plot")):
-        if path:
-            outputs.claim_file(path, kind)
+    if flags.output:
+        outputs.claim_table(Path(flags.output), "predict")
+    if flags.plot:
+        outputs.claim_file(flags.plot, "plot")
     classifier, unanswered = load_models(call), output.Unanswered()
     top = _YAMNET_TOP * (flags.model == [audioset_model.NAME]) if flags.top is None else flags.top
     if paths == [_PIPE]:
-        return _write_rows(sys.stdout, form, _live_rows(classifier, flags.overlap, top), top)
+        return _write_rows(sys.stdout, form, _live_rows(classifier, flags, top), top)
 
     def results() -> Iterator[tuple[str, Prediction]]:
-        answers = classifier.predict_clips(list(map(Clip, paths)), flags.overlap)
+        answers = classifier.predict_clips([_clip(x, flags) for x in paths], flags.overlap)
         for path, result in zip(paths, answers, strict=True):
             if isinstance(result, BadAudioError):
                 problems[path] = result
@@ -123,10 +156,11 @@ def predict(call: Invocation) -> None:
                 )
             if flags.plot:
                 _draw(flags, result)
-            unanswered.note(path, result)
+            if not (flags.events and result.reason and result.events(flags.min_seconds)):
+                unanswered.note(path, result)
             yield path, result
 
-    target = files.replacing(Path(flags.output)) if flags.output else None
+    target = outputs.replacing_table(Path(flags.output), "predict") if flags.output else None
     with target or contextlib.nullcontext(sys.stdout) as file:
         if form == "dcase":
             output.write_dcase(file, classifier.labels, results())

@@ -186,7 +186,7 @@ def _resolved(base: Config, changes: Mapping[str, Any]) -> tuple[Config, dict[st
 def _fitting_augmentations(config: Config) -> list[Part]:
     """The augmentations, on or off, that have something to act on."""
     stages = {"audio", "all", *(view.name for view in config.network().views)}
-    parts = [x.part(vars(config.augment)) for x in registered("augmentation").values()]
+    parts = [x.part(vars(config.augment)) for x in config.augment._components()]
     for part in parts:
         if part.is_on and part.component.on not in {*stages, *registered("view")}:
             raise UserError(

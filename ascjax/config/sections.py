@@ -1,6 +1,6 @@
 """The sections of a config. Three are open, because components bring their own settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -57,6 +57,31 @@ class Augment(Section):
     """The settings of the augmentations."""
 
     _kind = "augmentation"
+
+    def _components(self) -> list[Component]:
+        """A name that a user's setting shares with a shipped one is the user's only while it is on.
+
+        A stored run may depend on that. A new run is refused it; see `_shadowed`.
+        """
+        found = dict(registered(self._kind))
+        for theirs, ours in _clashes():
+            if theirs.part(vars(self)).is_on:
+                found.pop(ours.name, None)
+            else:
+                own = found[theirs.name].settings.items()
+                kept = {k: x for k, x in own if k in theirs.switches or k not in ours.settings}
+                found[theirs.name] = replace(theirs, settings=kept)
+        return list(found.values())
+
+    def _shadowed(self) -> list[tuple[Component, Component]]:
+        """Each user's augmentation that is on and takes a shipped one's setting, with that one."""
+        return [pair for pair in _clashes() if pair[0].part(vars(self)).is_on]
+
+
+def _clashes() -> list[tuple[Component, Component]]:
+    every = registered("augmentation").values()
+    pairs = ((x, y) for x in every if not x.is_shipped for y in every if y.is_shipped)
+    return [(theirs, ours) for theirs, ours in pairs if theirs.settings.keys() & ours.settings]
 
 
 class Model(Section):
@@ -116,7 +141,7 @@ class Train:
         keep_best: With validation clips, keep the epoch with their lowest loss, and not the last.
         calibrate: Fit a temperature on the validation clips. A panel is calibrated without it.
         init_from: Where the starting weights come from. It is a run, `yamnet`, a `.safetensors`
-            file or its folder, or `hf:OWNER/NAME`.
+            file or its folder, or `hf:OWNER/NAME`, with `@REVISION` to choose a commit.
         copies: How many augmented copies of each segment a panel learns from, beside the original.
         blend_folds: The folds of the training recordings on which a panel weighs its experts.
         fine_tune: Train a panel's pre-trained trunk too, on audio that is augmented at every step.

@@ -9,7 +9,7 @@ from ascjax.config.config import Config, from_flat
 from ascjax.errors import UserError, listing
 from ascjax.models import signature
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def users_parts(config: Config) -> list[Part]:
@@ -24,11 +24,27 @@ def to_stored(config: Config) -> dict[str, Any]:
         section, _, key = name.rpartition(".")
         (stored.setdefault(section, {}) if section else stored)[key] = value
     # A file's name is only a hint for the message. Nothing that is stored is ever run.
-    plugins = [
+    plugins: list[dict[str, Any]] = [
         {"kind": x.kind, "name": x.name, "file": x.file and x.file.name, "settings": [*x.settings]}
         for x in (part.component for part in users_parts(config))
     ]
+    for plugin, part in zip(plugins, users_parts(config), strict=True):
+        if part.component.kind == "augmentation":
+            plugin["signature"] = signature.of_augmentation(config.network(), part)
     return stored | {"plugins": plugins, "signature": signature.signature(config.network())}
+
+
+def edited_augmentations(config: Config, stored: Mapping[str, Any]) -> list[str]:
+    """The user's augmentations that no longer compute what they did when `stored` was written."""
+    before = {x["name"]: x["signature"] for x in stored.get("plugins", ()) if "signature" in x}
+    return [
+        part.name
+        for part in users_parts(config)
+        if part.component.kind == "augmentation"
+        and not signature.agree(
+            signature.of_augmentation(config.network(), part), before.get(part.name)
+        )
+    ]
 
 
 def missing_plugins(stored: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -58,6 +74,7 @@ def from_stored(stored: Mapping[str, Any], source: object, to_predict: bool = Fa
     for plugin in missing:
         for name in plugin["settings"]:
             settings.pop(f"{SECTIONS[plugin['kind']]}.{name}", None)
+    settings.setdefault("audio.max_frequency", None)  # Before format 4, no band was cut.
     return from_flat(format1.migrated(settings) if version == 1 else settings)
 
 
@@ -68,7 +85,11 @@ def has_same_code(config: Config, stored: Mapping[str, Any]) -> bool:
 
 def predated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a stored run goes on with, whatever today's recipes say."""
-    return {} if "format_version" in stored else format1.predated(_flat(stored))
+    version, settings = stored.get("format_version", 1), _flat(stored)
+    if version >= 4:
+        return {}
+    kept = {"audio.max_frequency": None, "train.balanced": settings.get("train.balanced", False)}
+    return kept | (format1.predated(settings) if version == 1 else {})
 
 
 def _flat(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,24 +4,29 @@ import contextlib
 import io
 import itertools
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import soundfile
 
-from ascjax.data import containers, mp3
+from ascjax.data import mp3, ogg, pcm
 from ascjax.data.recording import (
     BLOCK_VALUES,
     BadAudioError,
     Block,
+    Header,
+    InMemory,
     Recording,
     Samples,
     mixed_down,
     resampled,
 )
+from ascjax.data.source import Source
 
 _UNKNOWN_LENGTH = 2**62
+_LOSSLESS = re.compile(r"(PCM|ALAC)_\d\d|FLOAT|DOUBLE")
 
 SUFFIXES = {
     *"wav wave bwf w64 rf64 flac ogg oga opus mp3 aif aiff aifc caf au".split(),
@@ -60,23 +65,40 @@ def find_files(folder: Path, is_wanted: Callable[[str], bool] = is_audio) -> lis
     return sorted(walk(folder, "", frozenset()))
 
 
-def stated_seconds(path: str) -> float:
-    """The length in the header, for estimates only. It is 0 if unknown."""
+def header_of(source: str | InMemory) -> Header:
+    if isinstance(source, InMemory):
+        shape, rate = (*source.audio.shape, 1)[:2], source.sample_rate or 0
+        return Header(max(shape) / rate, rate, min(shape)) if rate else Header()
     try:
-        _require_file(path)
-        if (file := _open(path)) is None:
+        _require_file(source)
+        if (file := _open(source)) is None:
             from ascjax.data import ffmpeg
 
-            return ffmpeg.stated_seconds(path)
+            return ffmpeg.header_of(source)
     except BadAudioError:
-        return 0.0
+        return Header()
     with file:
-        return file.frames / file.samplerate if file.frames < _UNKNOWN_LENGTH else 0.0
+        seconds = file.frames / file.samplerate if file.frames < _UNKNOWN_LENGTH else 0.0
+        header = Header(seconds, file.samplerate, file.channels)
+        if _LOSSLESS.fullmatch(file.subtype):
+            return header
+        return header._replace(codec="mp3" if file.format == "MP3" else file.subtype.lower())
 
 
 def from_file(path: str) -> Recording:
-    """All of a file's audio. Parts that were joined to it take the first part's sample rate."""
-    parts = _parts(path)
+    return _joined(_parts(path))
+
+
+def from_pipe(descriptor: int, headerless: pcm.Layout | None = None) -> Recording:
+    """Audio as it arrives, until the pipe closes. `headerless` describes raw samples."""
+    source = Source(io.FileIO(descriptor, closefd=False))
+    if headerless and not pcm.has_header(source):
+        return _joined(iter([pcm.raw(source, headerless)]))
+    return _joined(pcm.parts(source))
+
+
+def _joined(parts: Iterator[Recording]) -> Recording:
+    """All of the audio. Parts that were joined to the first take its sample rate."""
     if (first := next(parts, None)) is None:
         raise BadAudioError("has no samples")
 
@@ -105,8 +127,10 @@ def _require_file(path: str) -> None:
         status = os.stat(path)  # noqa: PTH116 (a Path costs as much as reading a short file)
     except OSError, ValueError:
         status = None
-    if status is None or not stat.S_ISREG(status.st_mode):
+    if status is None:
         raise BadAudioError("does not exist")
+    if not stat.S_ISREG(status.st_mode):
+        raise BadAudioError("is not an ordinary file; `predict` reads a pipe as the path -")
     if status.st_size == 0:
         raise BadAudioError("is empty")
     if not os.access(path, os.R_OK):
@@ -115,34 +139,29 @@ def _require_file(path: str) -> None:
 
 def _parts(path: str) -> Iterator[Recording]:
     _require_file(path)
-    if hidden := containers.hidden_parts(path):
-        for part in hidden:
-            with _open_part(path, part) as stream:
-                yield _recording(stream, _blocks(stream))
-    elif (file := _open(path)) is not None:
-        with file:
-            yield _recording(file, _mp3_blocks(path) if file.format == "MP3" else _blocks(file))
-    else:
+    with io.FileIO(path) as raw, contextlib.suppress(pcm.OtherFormatError):
+        yield from pcm.parts(Source(raw))
+        return
+    if (file := _open(path)) is None:
         from ascjax.data import ffmpeg  # PyAV takes a while to import.
 
         yield from ffmpeg.parts(path)
+        return
+    with file:
+        if file.format == "MP3":
+            yield from _mp3_parts(path, file)
+        elif file.format == "OGG" and len(links := ogg.links(path)) > 1:
+            for start, end in links:
+                with ogg.Slice(path, start, end) as source, _opened_link(source) as link:
+                    yield _recording(link, _blocks(link))
+        else:
+            yield _recording(file, _blocks(file))
 
 
-@contextlib.contextmanager
-def _open_part(path: str, part: containers.Part) -> Iterator[soundfile.SoundFile]:
+def _opened_link(source: io.FileIO) -> soundfile.SoundFile:
     try:
-        with containers.Slice(path, part.start, part.end) as source, _Stream(source) as header:
-            if part.samples_at is None:
-                yield header
-                return
-            layout = header.samplerate, header.channels, header.subtype, "LITTLE", "RAW"
-        # Read as raw samples, the audio can be longer than any WAV header is able to state.
-        with (
-            containers.Slice(path, part.samples_at, part.end) as source,
-            _Stream(source, "r", *layout) as samples,
-        ):
-            yield samples
-    except soundfile.LibsndfileError, ValueError:
+        return _Stream(source)
+    except soundfile.LibsndfileError:
         raise BadAudioError("holds more than its header says, and the rest is unreadable") from None
 
 
@@ -168,22 +187,30 @@ def _blocks(file: soundfile.SoundFile) -> Iterator[Block]:
         yield block
 
 
-def _mp3_blocks(path: str) -> Iterator[Block]:
-    done = 0
-    with io.FileIO(path) as source:
-        with _Stream(source) as file:
-            for block in _blocks(file):
-                done += len(block)
-                yield block
-        if not mp3.may_go_on(source):
-            return
-    # What follows may be no audio at all, such as a picture, so an error there is the end.
-    with (
-        contextlib.suppress(soundfile.LibsndfileError),
-        mp3.Overstated(path) as source,
-        _Stream(source) as file,
-    ):
-        for block in _blocks(file):
-            if done < len(block):
-                yield block[max(0, done) :]
-            done -= len(block)
+def _mp3_parts(path: str, header: soundfile.SoundFile) -> Iterator[Recording]:
+    """libsndfile reads as far as it can. FFmpeg goes on where the rate or the channels change."""
+    done, goes_on = 0, False
+
+    def blocks() -> Iterator[Block]:
+        nonlocal done, goes_on
+        with io.FileIO(path) as source:
+            with _Stream(source) as file:
+                for block in _blocks(file):
+                    done += len(block)
+                    yield block
+            if not mp3.may_go_on(source):
+                return
+        with mp3.Overstated(path) as source:
+            # What follows may be no audio at all, such as a picture, so an error there is the end.
+            with contextlib.suppress(soundfile.LibsndfileError), _Stream(source) as file:
+                for block in _blocks(file):
+                    if done < len(block):
+                        yield block[max(0, done) :]
+                    done -= len(block)
+            goes_on = mp3.is_unread(source)
+
+    yield _recording(header, blocks())
+    if goes_on:
+        from ascjax.data import ffmpeg
+
+        yield from itertools.islice(ffmpeg.parts(path, passes_damage=True), 1, None)

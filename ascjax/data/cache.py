@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,6 +44,28 @@ def writing(folder: Path, cache_root: Path) -> Iterator[None]:
         ) from error
 
 
+def lease(folder: Path) -> filelock.BaseFileLock:
+    """Marks `folder` as in use until the result is dropped or the process dies.
+
+    Call it while `writing`. Each reader has a lock file of its own, so readers never wait.
+    """
+    lock = filelock.FileLock(folder / f"{secrets.token_hex(4)}.lease", thread_local=False)
+    lock.acquire()
+    return lock
+
+
+def is_leased(folder: Path) -> bool:
+    """Whether any job is reading in `folder`. It removes the leases that have ended."""
+    for path in list(folder.rglob("*.lease")):
+        try:
+            with filelock.FileLock(path, blocking=False):
+                pass
+        except filelock.Timeout:
+            return True
+        path.unlink(missing_ok=True)
+    return False
+
+
 def describe_cache(cache_root: Path) -> list[tuple[str, int]]:
     """What the cache holds, and the bytes that each part takes."""
     return [
@@ -55,6 +78,9 @@ def clear_cache(cache_root: Path) -> None:
     """Removes what ascjax wrote there, and nothing else."""
     for folder, own in _contents(cache_root):
         with writing(folder, cache_root):
+            if is_leased(folder):
+                say(f"Keeping {_title(folder)}, which a job is using.")
+                continue
             for path in own:
                 path.unlink(missing_ok=True)
             parents = {x for path in own for x in path.parents if x.is_relative_to(folder)}

@@ -11,6 +11,7 @@ import pandas as pd
 
 from ascjax.data.audio import is_audio
 from ascjax.errors import UserError, listing
+from ascjax.files import unmarked
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000
@@ -28,6 +29,8 @@ _ALIASES = {
     "location": "identifier",
     "device": "source_label",
 }
+# In a table of Raven's or BirdNET's, Class is as often a grade of the recording's quality.
+_RAVEN_ALIASES = _ALIASES | {"label": f"species common_name annotation {_ALIASES['label']}"}
 
 
 @contextlib.contextmanager
@@ -69,7 +72,7 @@ def cells_of(line: str, delimiter: str) -> list[str]:
 def column_names(cells: Sequence[str]) -> list[str]:
     """A header's cells under our names."""
     names = [column_name(cell) for cell in cells]
-    for ours, others in _ALIASES.items():
+    for ours, others in (_RAVEN_ALIASES if "begin_time_(s)" in names else _ALIASES).items():
         if found := next((name for name in (ours, *others.split()) if name in names), None):
             names = [ours if name == found else name for name in names]
     return names
@@ -111,7 +114,8 @@ def _read_rows(
     where, number = header.index("filename"), skip
     try:
         for raw in reader:
-            row, previous, number = [cell.strip() for cell in raw], number, skip + reader.line_num
+            row = [unmarked(cell.strip()) for cell in raw]
+            previous, number = number, skip + reader.line_num
             if not any(row):
                 continue
             if any(row[len(header) :]):

@@ -40,7 +40,7 @@ class Dataset:
         names = self.clips["filename"]
         if self.arrays:
             return [self.arrays[name] for name in names]
-        return [_on_disk(name if _is_absolute(name) else f"{self.root}/{name}") for name in names]
+        return [_on_disk(name if is_absolute(name) else f"{self.root}/{name}") for name in names]
 
     def require_labels(self) -> None:
         if (self.clips["label"] == "").all():
@@ -51,7 +51,7 @@ class Dataset:
             )
 
 
-def _is_absolute(name: str) -> bool:
+def is_absolute(name: str) -> bool:
     return name.startswith("/") or name[1:3] == ":/"
 
 
@@ -63,17 +63,13 @@ def _on_disk(path: str) -> str:
     return next((spelling for spelling in spellings if Path(spelling).exists()), path)
 
 
-def audio_clips(clips: pd.DataFrame) -> list[Clip]:
-    """What to read for each row of a table that has a `path` column."""
-    return _clips(clips, "path")
-
-
 def clip_names(clips: pd.DataFrame) -> list[str]:
     """What tells each clip from the others: its file's name, and its span if it has one."""
-    return list(map(str, _clips(clips, "filename")))
+    return list(map(str, audio_clips(clips, "filename")))
 
 
-def _clips(clips: pd.DataFrame, column: str) -> list[Clip]:
+def audio_clips(clips: pd.DataFrame, column: str = "path") -> list[Clip]:
+    """What to read for each row of a table."""
     if SPAN[0] not in clips:
         return list(map(Clip, clips[column]))
     rows = clips[[column, *SPAN]].itertuples(index=False)

@@ -25,6 +25,8 @@ _PIECE = re.compile(
     r"(.*?)(?:^|[\s_.-]+\(?|[\s_.-]*(?:part|seg(?:ment)?|chunk|piece|slice|clip)[\s_.-]*)"
     r"(\d+(?:\.\d+)?)m?s?\)?"
 )
+# BirdNET puts a score and a rank before the recording's name, and the piece's times after it.
+_SCORED_PIECE = re.compile(r"[01]\.\d+_\d+_(.+)_(\d+\.\d+)s_\d+\.\d+s")
 
 
 def with_name_metadata(clips: pd.DataFrame) -> pd.DataFrame:
@@ -89,7 +91,7 @@ def _stem_and_number(path: str, label: str) -> tuple[str, str]:
     name = name.rpartition(".")[0]
     if (unlabelled := name.removesuffix(label.casefold())).endswith(("_", "-", " ")):
         name = unlabelled[:-1]
-    if not (piece := _PIECE.fullmatch(name)):
+    if not (piece := _SCORED_PIECE.fullmatch(name) or _PIECE.fullmatch(name)):
         return "", ""
     # A bare number, as in rec015/001 or rec015/chunk_001, is a piece of what its folder names.
     return piece[1] or folders.rpartition("/")[2], piece[2]

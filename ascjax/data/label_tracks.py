@@ -1,5 +1,6 @@
 """Labels that lie beside their recording: Audacity's label tracks and Raven's selection tables."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -8,13 +9,16 @@ import pandas as pd
 from ascjax.data.audio import find_files, is_audio
 from ascjax.data.csv_text import cells_of, column_names, lines_of, require
 from ascjax.data.dataset import Dataset
-from ascjax.data.manifest import as_clips
+from ascjax.data.manifest import as_clips, with_joined_labels
+from ascjax.data.times import SPAN
 from ascjax.errors import UserError, listing
+from ascjax.files import unmarked
 from ascjax.progress import say
 
-# take.wav is labelled by take.txt, take.wav.txt, take_labels.txt or take.Table.1.selections.txt.
-_TRACK_NAME = re.compile(r"(.+?)(?:[._ -]labels?|\.table\.\d+)?(?:\.selections)?\.txt", re.I)
-_TIME = r'"?\d[\d.,:]*(?:[eE][+-]?\d+)?"?'
+# take.wav is labelled by take.txt, take.wav.txt, take_labels.txt, or as Raven or BirdNET name it.
+_ENDINGS = r"[._ -]labels?|\.table\.\d+|\.birdnet\.(?:selection\.table|results)"
+_TRACK_NAME = re.compile(rf"(.+?)(?:{_ENDINGS})?(?:\.selections)?\.txt", re.I)
+_TIME = r'"?-?\d[\d.,:]*(?:[eE][+-]?\d+)?"?'
 # Audacity writes tabs. With any other separator, it takes a word after the times to tell a track.
 _AUDACITY_ROW = re.compile(
     rf"^ *{_TIME}(?: *\t *{_TIME}\s*(?:\t|$)|[ ;,]+{_TIME}[ ;,]+\"?[^\W\d])", re.M
@@ -43,18 +47,14 @@ def read(source: Path) -> Dataset | None:
         track = _TRACK_NAME.fullmatch(name)
         if not (track and (owners := by_stem.get(track[1].casefold()))):
             continue
-        if (table := _read_track(folder / name, owners)) is not None:
+        if (table := _read_track(folder / name, owners, by_stem)) is not None:
             tables += [table] * (not table.empty)
             tracked.update(owners, table["filename"])
     if not tables:
         return None
     if source.is_dir() and (others := sorted(set(recordings) - tracked)):
         _leave_out(folder, others)
-    clips = pd.concat(tables, ignore_index=True).drop_duplicates()
-    if (repeated := clips.duplicated(list(clips.columns.drop("label")))).any():
-        raise UserError(
-            f"Two tracks give one span of {listing(clips['filename'][repeated])} different labels."
-        )
+    clips = with_joined_labels(pd.concat(tables, ignore_index=True), ["filename", *SPAN])
     return Dataset(source, folder, clips)
 
 
@@ -67,7 +67,9 @@ def _leave_out(folder: Path, untracked: list[str]) -> None:
     say(f"Leaving out the recordings that have no label track: {listing(untracked, 5)}.")
 
 
-def _read_track(path: Path, owners: list[str]) -> pd.DataFrame | None:
+def _read_track(
+    path: Path, owners: list[str], by_stem: dict[str, list[str]]
+) -> pd.DataFrame | None:
     """The track's clips, or None for a text file of another kind, such as a note."""
     with path.open("rb") as file:
         # Digits and tabs show in any encoding, so a track that is not UTF-8 still gets its message.
@@ -80,15 +82,23 @@ def _read_track(path: Path, owners: list[str]) -> pd.DataFrame | None:
     with lines_of(path) as lines:
         numbered = {number: line for number, line in enumerate(lines, 1) if line.strip(" \t\r\n,;")}
     table = (_raven_rows if is_raven else _audacity_rows)(numbered)
-    # A Raven table is named after its first recording, and may go on through others.
-    is_series = "filename" in table and table["filename"].nunique() > 1
     folder = owners[0][: owners[0].rfind("/") + 1]
-    names = (
-        folder + table["filename"].str.replace(r".*[/\\]", "", regex=True)
-        if is_series
-        else owners[0]
+
+    def recording(named: str) -> str:
+        """A Raven table is named after one recording, but its rows may name others."""
+        name = folder + re.split(r"[/\\]", named)[-1]
+        stems = name.casefold(), name.rpartition(".")[0].casefold()  # It may have been converted.
+        found = next(filter(None, map(by_stem.get, stems)), None) if named else owners
+        if not found:
+            raise UserError(
+                f"{path} labels {named}, which is not beside it. Put that recording there, or "
+                "correct the table's column of file names."
+            )
+        return name if name in found else found[0]
+
+    table["filename"] = (
+        table["filename"].map(functools.cache(recording)) if "filename" in table else owners[0]
     )
-    table = table.assign(filename=names)
     if table.empty:
         return table
     if "label" not in table:
@@ -99,7 +109,12 @@ def _read_track(path: Path, owners: list[str]) -> pd.DataFrame | None:
 
 
 def _cells(lines: dict[int, str], delimiter: str) -> dict[int, list[str]]:
-    return {number: list(map(str.strip, cells_of(x, delimiter))) for number, x in lines.items()}
+    def split(line: str) -> list[str]:
+        # Audacity and Raven have no quoting. A spreadsheet's shows by its delimiter or first cell.
+        is_quoted = delimiter != "\t" or line.lstrip().startswith('"')
+        return cells_of(line, delimiter) if is_quoted else line.split(delimiter)
+
+    return {n: [unmarked(x.strip()) for x in split(line)] for n, line in lines.items()}
 
 
 def _audacity_rows(lines: dict[int, str]) -> pd.DataFrame:

@@ -45,10 +45,14 @@ class Order:
         return self._epoch_order(epoch)[position]
 
 
-def balancing_weights(labels: Int[np.ndarray, "count most"]) -> Float[np.ndarray, " count"]:
-    """Weights under which every class is drawn about equally often."""
-    counts = np.bincount(labels[labels >= 0])
-    return np.where(labels >= 0, 1 / counts[labels], 0).sum(axis=1)
+def balancing_weights(
+    labels: Int[np.ndarray, "count most"], weights: Float[np.ndarray, " count"]
+) -> Float[np.ndarray, " count"]:
+    """`weights`, scaled so that every class is drawn about equally often."""
+    sizes = np.bincount(
+        labels[labels >= 0], np.broadcast_to(weights[:, None], labels.shape)[labels >= 0]
+    )
+    return weights * np.where(labels >= 0, 1 / sizes[labels], 0).sum(axis=1)
 
 
 def capped_weights(

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pandas as pd
@@ -18,6 +19,7 @@ SPLITS = {
     **dict.fromkeys(["test", "testing", "evaluation", "evaluate", "eval"], "test"),
     "unused": "unused",
 }
+_NESTED = ("probabilities", "embedding")  # `predict` writes these beside each label.
 _CASELESS = ("location", "recording", "device", "city")
 
 
@@ -34,14 +36,17 @@ def read_manifest(path: Path, unnamed: Sequence[str] = ("filename", "label")) ->
 def _json_table(path: Path) -> pd.DataFrame:
     """A list of objects, as `predict --events` writes. Each counts as one line."""
     try:
-        rows = msgspec.json.decode(
-            path.read_text("utf-8-sig"), type=list[dict[str, str | int | float | None]]
-        )
+        rows = msgspec.json.decode(path.read_text("utf-8-sig"), type=list[dict[str, Any]])
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise UserError(
             f"{path} must be a list of objects with a filename and a label, in UTF-8: {error}."
         ) from None
-    texts = [{k: "" if x is None else str(x).strip() for k, x in row.items()} for row in rows]
+    texts = [
+        {key: "" if x is None else str(x).strip() for key, x in row.items() if key not in _NESTED}
+        for row in rows
+    ]
+    if any(isinstance(x, list | dict) for row in rows for k, x in row.items() if k not in _NESTED):
+        raise UserError(f'{path} has a list or an object as a value. Join labels as "dog;rain".')
     table = pd.DataFrame(texts, range(1, len(rows) + 1), dtype=object).fillna("")
     table.columns = column_names(list(table.columns))
     if rows and "filename" not in table:
@@ -58,15 +63,25 @@ def as_clips(path: Path, table: pd.DataFrame, has_spans: bool = True) -> pd.Data
     identity = ["filename", *table.columns.intersection(SPAN)]
     for name in table.columns.difference(identity):
         table[name] = _one_spelling(table[name], name in _CASELESS)
+    if not (is_repeated := table.duplicated(identity, keep=False)).any():
+        return table
     # Raven repeats each selection for every view and channel, with other measurements.
     is_raven = "selection" in table and len(identity) > 1
-    table = table.drop_duplicates(
-        table.columns.intersection([*identity, "label"]) if is_raven else None
-    )
+    free = table.columns.difference(identity) if is_raven else ["label", "confidence"]
+    distinct = table[is_repeated].drop(columns=free, errors="ignore").drop_duplicates()
     what = "a span" if len(identity) > 1 else "a file"
     problem = f"lists {what} that another line lists with other values"
-    require(path, table, ~table.duplicated(identity, keep=False), problem)
-    return table
+    require(path, distinct, ~distinct.duplicated(identity, keep=False), problem)
+    return with_joined_labels(table, identity)
+
+
+def with_joined_labels(table: pd.DataFrame, identity: list[str]) -> pd.DataFrame:
+    """One row for each clip, with the labels of all of its rows."""
+    if "label" in table and (is_repeated := table.duplicated(identity, keep=False)).any():
+        labels = table[is_repeated].groupby(identity)["label"]
+        joined = labels.transform(lambda texts: ";".join(sorted(set(texts) - {""})))
+        table = table.assign(label=table["label"].mask(is_repeated, joined))
+    return table.drop_duplicates(identity)
 
 
 def listed_dataset(path: Path, clips: pd.DataFrame) -> Dataset:

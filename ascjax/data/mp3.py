@@ -8,16 +8,19 @@ import io
 import os
 from typing import Any
 
-from ascjax.data.containers import id3_size
+from ascjax.data.pcm import id3_size
 
 _LONGEST = (2**24).to_bytes(4, "big")  # So many frames last over a hundred hours.
 _MOST_UNREAD = 4096  # Tags of so many bytes may follow the audio.
 
 
+def is_unread(file: io.FileIO) -> bool:
+    """Whether more than tags follows where the decoder stopped in `file`."""
+    return os.fstat(file.fileno()).st_size - file.tell() > _MOST_UNREAD
+
+
 def may_go_on(file: io.FileIO) -> bool:
-    """Whether audio may follow where the decoder stopped in `file`."""
-    is_unread = os.fstat(file.fileno()).st_size - file.tell() > _MOST_UNREAD
-    return is_unread or _frame_count_at(file) is None
+    return is_unread(file) or _frame_count_at(file) is None
 
 
 def _frame_count_at(file: io.FileIO) -> int | None:

@@ -2,16 +2,18 @@
 
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import soxr
 from jaxtyping import Float32
 from numpy.typing import ArrayLike
 
+from ascjax.data.downmix import Mixer
 from ascjax.errors import UserError
 from ascjax.settings import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 
@@ -21,9 +23,6 @@ MAX_AMPLITUDE = 1_000.0
 BLOCK_VALUES = 2**20
 # With more rows than 7.1 surround has channels, an array is far likelier to be a batch of clips.
 _MAX_LEADING_CHANNELS = 8
-# Two microphones on one scene never disagree this much, unless one of them is wired backwards.
-_INVERTED_CORRELATION = -0.7
-_POLARITY_STRIDE = 61
 
 Samples = Float32[np.ndarray, " samples"]
 Block = Float32[np.ndarray, "samples channels"]
@@ -42,6 +41,15 @@ class Recording:
     sample_rate: int
     channels: int
     blocks: Iterator[Samples]
+
+
+class Header(NamedTuple):
+    """What a file says of itself, which is good for estimates only. What is unknown is 0."""
+
+    seconds: float = 0.0
+    sample_rate: int = 0
+    channels: int = 0
+    codec: str = "lossless"
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +97,8 @@ def as_floats(values: np.ndarray) -> Block:
     return np.asarray(values, np.float32)
 
 
-def mixed_down(sample_rate: int, channels: int, blocks: Iterator[Block]) -> Recording:
-    """Checks the audio and averages its channels, after turning over any that are inverted."""
+def mixer(sample_rate: int, channels: int) -> Callable[[Block, bool], Samples]:
+    """A function of the next block, and of whether it is the last, that checks it and mixes it."""
     if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
         raise BadAudioError(
             f"has a sample rate of {sample_rate} Hz; resample it to between "
@@ -98,42 +106,40 @@ def mixed_down(sample_rate: int, channels: int, blocks: Iterator[Block]) -> Reco
         )
     if channels > MAX_CHANNELS:
         raise BadAudioError(f"has {channels} channels; mix it down to {MAX_CHANNELS} or fewer")
+    mix = Mixer(sample_rate, channels).push
+
+    def checked(block: Block, is_last: bool) -> Samples:
+        if block.shape[1] != channels:
+            raise BadAudioError(f"changed its number of channels from {channels}")
+        if not np.isfinite(peak := max(block.max(initial=0), -block.min(initial=0))):
+            raise BadAudioError("has NaN or infinite samples")
+        if peak > MAX_AMPLITUDE:
+            raise BadAudioError(f"has samples as large as {peak:.3g}; scale them to [-1, 1]")
+        return mix(block, is_last)
+
+    return checked
+
+
+def mixed_down(sample_rate: int, channels: int, blocks: Iterator[Block]) -> Recording:
+    mix = mixer(sample_rate, channels)
 
     def mono() -> Iterator[Samples]:
-        inverted = None
-        for block in blocks:
-            if not np.isfinite(peak := max(block.max(), -block.min())):
-                raise BadAudioError("has NaN or infinite samples")
-            if peak > MAX_AMPLITUDE:
-                raise BadAudioError(f"has samples as large as {peak:.3g}; scale them to [-1, 1]")
-            if channels == 1:
-                yield block[:, 0]
-                continue
-            # A short block at the end is too little evidence to overturn the one before.
-            if inverted is None or len(block) * channels >= BLOCK_VALUES // 8:
-                inverted = _inverted_channels(block)
-            if inverted.any():
-                block = np.where(inverted, -block, block)
-            # Adding whole columns is ten times faster than a mean along the short axis.
-            yield functools.reduce(np.add, block.T) / np.float32(channels)
+        yield from (samples for block in blocks if len(samples := mix(block, False)))
+        if channels > 1 and len(rest := mix(np.zeros((0, channels), np.float32), True)):
+            yield rest
 
     return Recording(sample_rate, channels, mono())
 
 
-def _inverted_channels(block: Block) -> np.ndarray:
-    """Which channels oppose the first one that has sound."""
-    sample = block[:: _POLARITY_STRIDE if len(block) > 2**16 else 1].T.astype(float, order="C")
-    sample -= sample.mean(axis=1, keepdims=True)
-    norms = np.sqrt((sample * sample).sum(axis=1))
-    first = (norms > 0).argmax()
-    return (sample * sample[first]).sum(axis=1) < _INVERTED_CORRELATION * norms * norms[first]
+def resampler(*rates: int) -> Callable[[Samples, bool], Samples]:
+    """Converts from the first rate to the last, by way of any others.
 
-
-def resampler(source_rate: int, sample_rate: int) -> Callable[[Samples, bool], Samples]:
-    """A function of the next block, and of whether it is the last."""
-    if source_rate == sample_rate:
-        return lambda block, _: block
-    return soxr.ResampleStream(source_rate, sample_rate, 1).resample_chunk
+    It is a function of the next block, and of whether that is the last.
+    """
+    steps = [soxr.ResampleStream(a, b, 1) for a, b in itertools.pairwise(rates) if a != b]
+    return lambda block, is_last: functools.reduce(
+        lambda x, step: step.resample_chunk(x, is_last), steps, block
+    )
 
 
 def resampled(recording: Recording, sample_rate: int) -> Iterator[Samples]:

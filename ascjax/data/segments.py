@@ -1,12 +1,13 @@
 """The one rule that turns a recording into segments, for the store and for prediction alike."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Float32, Int
 
 from ascjax.data.recording import NO_SAMPLES, Recording, Samples, resampler
+from ascjax.settings import Audio
 
 # What is left after the last whole segment gets a segment of its own if it passes this share.
 _MIN_REMAINDER = 0.1
@@ -20,6 +21,24 @@ class Segments(NamedTuple):
     spans: Float[np.ndarray, "count 2"]
 
 
+class Framing(NamedTuple):
+    """How a model cuts audio, in samples at its own rate. It hears nothing above `cutoff` Hz."""
+
+    sample_rate: int
+    length: int
+    hop: int
+    cutoff: int | None = None
+
+    @classmethod
+    def of(cls, audio: Audio, overlap: float = 0.0) -> Self:
+        length = audio.segment_samples
+        return cls(audio.sample_rate, length, max(1, round(length * (1 - overlap))), audio.cutoff)
+
+    def resampler(self, source_rate: int) -> Callable[[Samples, bool], Samples]:
+        """Passing through a lower rate removes a band just as saving at that rate does."""
+        return resampler(source_rate, 2 * (self.cutoff or 0) or self.sample_rate, self.sample_rate)
+
+
 class Cutter:
     """Resamples audio as it arrives and cuts segments `hop` apart, in memory that does not grow.
 
@@ -27,9 +46,9 @@ class Cutter:
     ends where the recording ends, and so overlaps the one before.
     """
 
-    def __init__(self, source_rate: int, sample_rate: int, length: int, hop: int) -> None:
-        self._rate, self._length, self._hop = sample_rate, length, hop
-        self._resample = resampler(source_rate, sample_rate)
+    def __init__(self, source_rate: int, framing: Framing) -> None:
+        self._rate, self._length, self._hop, _ = framing
+        self._resample = framing.resampler(source_rate)
         # The buffer begins at sample `_offset` of the recording, and the next segment at `_start`.
         self._buffer, self._offset, self._start = NO_SAMPLES, 0, 0
 
@@ -65,9 +84,9 @@ def with_last(blocks: Iterator[Samples]) -> Iterator[tuple[Samples, bool]]:
     yield held, True
 
 
-def cut(recording: Recording, sample_rate: int, length: int, hop: int) -> Iterator[Segments]:
+def cut(recording: Recording, framing: Framing) -> Iterator[Segments]:
     """All of a recording's segments, a few at a time."""
-    cutter = Cutter(recording.sample_rate, sample_rate, length, hop)
+    cutter = Cutter(recording.sample_rate, framing)
     for block, is_last in with_last(recording.blocks):
         if len((group := cutter.push(block, is_last)).audio):
             yield group

@@ -10,8 +10,10 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from ascjax.data.copies import Sketches, copy_sets
 from ascjax.data.csv_text import column_name
 from ascjax.data.dataset import Dataset
+from ascjax.data.store import Store
 from ascjax.errors import UserError, suggestion
 from ascjax.progress import say
 
@@ -21,9 +23,9 @@ PLACES = ("location", "recording", "piece_of")
 
 
 def group_ids(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
-    """One number for all the clips that a location, a recording or equal audio links."""
+    """One number for all the clips that a location, a recording or the same audio links."""
     members, leaders = [np.arange(len(clips))], [np.arange(len(clips))]
-    for column in (*PLACES, "fingerprint"):
+    for column in (*PLACES, "fingerprint", "copy_set"):
         if column in clips:
             known = np.flatnonzero(clips[column] != "")
             codes = pd.factorize(clips[column].iloc[known])[0]
@@ -31,6 +33,22 @@ def group_ids(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
             leaders.append(known[np.unique(codes, return_index=True)[1]][codes])
     links = np.concatenate(members), np.concatenate(leaders)
     return connected_components(coo_array((np.ones(len(links[0])), links)), directed=False)[1]
+
+
+def with_identities(clips: pd.DataFrame, store: Store) -> pd.DataFrame:
+    """Adds each clip's `fingerprint`, and its `copy_set`, which it shares with its re-encodings."""
+    marks = np.where(np.diff(store.bounds) > 0, store.fingerprints, -1 - np.arange(len(clips)))
+    return clips.assign(
+        fingerprint=store.fingerprints, copy_set=copy_numbers(store.sketches, marks)
+    )
+
+
+def copy_numbers(
+    sketches: Sketches, fingerprints: Int[np.ndarray, " clips"]
+) -> Int[np.ndarray, " clips"]:
+    """One number for clips that sound the same, or are the same but too short or quiet to tell."""
+    sets = copy_sets(sketches, len(fingerprints))
+    return group_ids(pd.DataFrame({"fingerprint": fingerprints, "copy_set": sets}))
 
 
 def find_column(clips: pd.DataFrame, name: str) -> str:
@@ -210,3 +228,11 @@ def location_fingerprints(clips: pd.DataFrame) -> Int[np.ndarray, " clips"]:
 def with_familiarity(clips: pd.DataFrame, seen: Int[np.ndarray, " n"]) -> pd.DataFrame:
     """Marks the clips from a location or recording that a model has trained on."""
     return clips.assign(familiar=np.isin(location_fingerprints(clips), seen))
+
+
+def are_from_new_devices(clips: pd.DataFrame, trained: Iterable[str]) -> Bool[np.ndarray, " clips"]:
+    """Such a clip may sound like a training clip and be no copy: recorders are tested in pairs."""
+    known = set(trained) - {""}
+    if not (known and "device" in clips):
+        return np.zeros(len(clips), bool)
+    return (~clips["device"].isin({*known, ""})).to_numpy()

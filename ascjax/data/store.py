@@ -13,6 +13,7 @@ import shutil
 import threading
 import zipfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,14 +21,16 @@ import numpy as np
 from jaxtyping import Float32, Int, Int16
 
 from ascjax import files
-from ascjax.data import audio, cache, segments, silence
+from ascjax.cores import THREADS
+from ascjax.data import audio, cache, copies, segments, silence
 from ascjax.data.clips import Clip, each_clip
 from ascjax.data.recording import BadAudioError, Fingerprint, InMemory, Recording
 from ascjax.errors import UserError
 from ascjax.progress import say
 from ascjax.settings import Audio
 
-_VERSION = 2
+_VERSION = 3
+_SKETCHED_SAMPLES = 2**20
 _SIZE_SAMPLE = 200  # So many headers are read to estimate a store's size.
 
 
@@ -44,6 +47,8 @@ class Store:
     fingerprints: Int[np.ndarray, " clips"]
     problems: dict[int, str]
     folder: Path = Path()
+    sketches: copies.Sketches = copies.NO_SKETCHES
+    lease: object = None  # While this lives, no other job removes the folder.
 
     def voters_of(
         self, clips: Int[np.ndarray, " n"]
@@ -75,13 +80,16 @@ class Store:
 
 def open_store(clips: Sequence[Clip], source: Path, settings: Audio, cache_root: Path) -> Store:
     """Opens the store for these clips, after building it in place of an outdated or damaged one."""
-    identity = (1, str(source), settings.sample_rate, settings.segment_samples)
+    cutoff = [settings.cutoff] if settings.cutoff else []
+    identity = (1, str(source), settings.sample_rate, settings.segment_samples, *cutoff)
     family = cache_root / "audio" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     folder = family / _state_of(clips)
     with cache.writing(family, cache_root):
         with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return _load(folder, settings)
-        shutil.rmtree(family, ignore_errors=True)
+        for other in family.glob("*"):
+            if other == folder or not cache.is_leased(other):
+                shutil.rmtree(other, ignore_errors=True)
         partial = family / "partial"
         partial.mkdir(parents=True)
         try:
@@ -96,12 +104,15 @@ def _load(folder: Path, settings: Audio) -> Store:
     problems = files.read_json(folder / "about.json")["problems"]
     with (folder / "index.npz").open("rb") as file, np.load(file) as index:
         shape = (int(index["rows"].max(initial=0)) + 1, settings.segment_samples)
-        return Store(
-            pcm=np.asarray(np.memmap(folder / "levels.i16", np.int16, "r", shape=shape)),
-            problems={int(clip): reason for clip, reason in problems.items()},
-            folder=folder,
-            **index,
-        )
+        columns = dict(index)
+    return Store(
+        pcm=np.asarray(np.memmap(folder / "levels.i16", np.int16, "r", shape=shape)),
+        problems={int(clip): reason for clip, reason in problems.items()},
+        folder=folder,
+        sketches=copies.Sketches(columns.pop("codes"), columns.pop("owners")),
+        **columns,
+        lease=cache.lease(folder),
+    )
 
 
 def _state_of(clips: Sequence[Clip]) -> str:
@@ -119,15 +130,9 @@ def _state_of(clips: Sequence[Clip]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _stated_seconds(source: str | InMemory) -> float:
-    if isinstance(source, InMemory):
-        return max(source.audio.shape, default=0) / (source.sample_rate or math.inf)
-    return audio.stated_seconds(source)
-
-
 def _check_space(clips: Sequence[Clip], settings: Audio, folder: Path) -> None:
     sample = clips[:: math.ceil(len(clips) / _SIZE_SAMPLE)]
-    stated = {path: _stated_seconds(path) for path in {clip.path for clip in sample}}
+    stated = {path: audio.header_of(path).seconds for path in {clip.path for clip in sample}}
     lengths = np.array([min(end - start, stated[path]) for path, start, end in sample])
     counts = np.maximum(1, np.ceil(lengths / settings.segment_seconds - 0.1))
     size = counts.mean() * len(clips) * settings.segment_samples * 2
@@ -149,9 +154,7 @@ def _build(clips: Sequence[Clip], source: Path, settings: Audio, folder: Path) -
 
     def decode(recording: Recording) -> tuple[np.ndarray, int]:
         fingerprint, parts = Fingerprint(), []
-        for group in segments.cut(
-            fingerprint.watch(recording), settings.sample_rate, length, length
-        ):
+        for group in segments.cut(fingerprint.watch(recording), segments.Framing.of(settings)):
             part = np.zeros(len(group.audio), record)
             pcm, part["gains"] = segments.quantize(group.audio)
             whole = pcm.astype(np.int16)
@@ -173,8 +176,27 @@ def _build(clips: Sequence[Clip], source: Path, settings: Audio, folder: Path) -
                 fingerprints[clip] = result[1]
             bounds[clip + 1] = len(records) // record.itemsize
     table = np.frombuffer(records, record)
+    columns = {name: table[name] for name in record.names or ()}
+    columns |= _sketches(folder, table, bounds, settings)._asdict()
     with files.replacing(folder / "index.npz", "wb") as file:
-        columns = {name: table[name] for name in record.names or ()}
         np.savez(file, allow_pickle=False, bounds=bounds, fingerprints=fingerprints, **columns)
     title = f"{source} at {settings.sample_rate} Hz, in {settings.segment_seconds:g} s segments"
     files.write_json(folder / "about.json", {"title": title, "problems": problems})
+
+
+def _sketches(
+    folder: Path, table: np.ndarray, bounds: np.ndarray, settings: Audio
+) -> copies.Sketches:
+    pcm = np.memmap(folder / "levels.i16", np.int16, "r").reshape(-1, settings.segment_samples)
+    owners = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+    chosen = copies.worth_sketching(table["gains"], owners)
+    step = max(1, _SKETCHED_SAMPLES // settings.segment_samples)
+
+    def read(some: np.ndarray, end: int | None) -> tuple[np.ndarray, np.ndarray]:
+        return pcm[table["rows"][some], :end], table["gains"][some, None]
+
+    def of(some: np.ndarray) -> copies.Sketches:
+        return copies.sketches_of(read, some, owners, settings.sample_rate)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return copies.together(pool.map(of, np.split(chosen, range(step, len(chosen), step))))

@@ -26,8 +26,9 @@ _SECONDS_PER_UNIT = dict.fromkeys(["ms", "msec", "msecs", "milliseconds"], 1e-3)
     "min": 60,
     "minutes": 60,
 }
-_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(?: ?s)?", re.I)
+_TIME = re.compile(r"-?(?:(?:(\d+):)?(\d+):)?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(?: ?s)?", re.I)
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
+_EARLIEST = -0.1  # A label that is dragged to the start of a recording may land just before it.
 _OTHERWISE = "If these are not times within the file, rename the column"
 
 
@@ -59,6 +60,8 @@ def with_spans(path: Path, table: pd.DataFrame) -> pd.DataFrame:
             'the next. Save it again with the measurement "File Offset (s)".'
         )
     require(path, table, start.isna() == end.isna(), "needs both a start and an end, or neither")
+    require(path, table, ~(start < _EARLIEST), "starts before its file does")
+    start = start.clip(lower=0).abs()
     require(path, table, ~(end <= start), "must end after it starts")
     texts = (
         x.map(lambda t: f"{round(t, 6):.15g}", na_action="ignore").astype(object).fillna("")
@@ -124,4 +127,4 @@ def _parse(text: str) -> float:
     if not (found := _TIME.fullmatch(text)):
         return np.nan
     hours, minutes, seconds = (float(part or 0) for part in found.groups())
-    return 3600 * hours + 60 * minutes + seconds
+    return (3600 * hours + 60 * minutes + seconds) * (-1 if text.startswith("-") else 1)

@@ -47,7 +47,7 @@ def weights_file(file: Published, cache_root: Path) -> Path:
         try:
             download(file.url, path, file.size, ("sha256", file.sha256), lambda _: None, attempts=2)
         except DownloadError as error:
-            cause = type(error.__cause__).__name__ if error.__cause__ else "wrong checksum"
+            cause = type(error.__cause__).__name__ if error.__cause__ else "it is not whole"
             raise UserError(
                 f"Could not download {file.name} ({cause}). Fetch {file.url} elsewhere, and save "
                 f"it as {path}, or as {file.name} in a folder that {FOLDER_VARIABLE} names."

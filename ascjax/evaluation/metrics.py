@@ -46,14 +46,15 @@ def summarize(probabilities: Matrix, targets: Matrix, multi_label: bool) -> dict
     return summary
 
 
+def _rows(scores: Scores, level: str) -> tuple[Matrix, Matrix]:
+    """The probabilities and the targets of each "segment", or of each "clip"."""
+    if level == "segment":
+        return scores.segment_probabilities, scores.segment_targets.astype(np.float32)
+    return scores.clip_probabilities, scores.targets
+
+
 def overall(scores: Scores) -> dict[str, Any]:
-    targets = scores.targets
-    return {
-        "segment": summarize(
-            scores.segment_probabilities, targets[scores.owners], scores.multi_label
-        ),
-        "clip": summarize(scores.clip_probabilities, targets, scores.multi_label),
-    }
+    return {x: summarize(*_rows(scores, x), scores.multi_label) for x in ("segment", "clip")}
 
 
 def calibration_error(scores: Scores) -> float:
@@ -90,7 +91,7 @@ def resampled(scores: Scores, level: str, groups: np.ndarray) -> Float[np.ndarra
     The draws are the same for any scores with as many groups, so that two models can be paired.
     """
     owners = scores.owners if level == "segment" else np.arange(len(scores.clips))
-    probabilities, targets = getattr(scores, f"{level}_probabilities"), scores.targets[owners]
+    probabilities, targets = _rows(scores, level)
     values = hits(probabilities, targets), losses(probabilities, targets, scores.multi_label)
     sums = np.array([np.bincount(groups[owners], x) for x in (*values, np.ones(len(owners)))])
     rng, count = np.random.default_rng(0), sums.shape[1]

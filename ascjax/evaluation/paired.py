@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
+from scipy.special import stdtrit
 
 from ascjax.data.dataset import clip_names
 from ascjax.data.splits import group_ids
@@ -17,8 +19,8 @@ def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict
     """`second` less `first`, with 95 % bootstrap intervals. Each side is one model's seeds.
 
     Whole locations or recordings are resampled, since their segments and clips rise and fall
-    together. The interval covers the choice of test data; it does not cover the seeds. It is None
-    with fewer than `MIN_GROUPS` groups.
+    together. With several seeds, the interval also covers the choice of those. It is None with
+    fewer than `MIN_GROUPS` groups.
     """
     shared = set.intersection(*(set(clip_names(scores.clips)) for scores in (*first, *second)))
     if not shared:
@@ -32,18 +34,24 @@ def paired_difference(first: Sequence[Scores], second: Sequence[Scores]) -> dict
     result: dict[str, Any] = {"clips": len(shared), "groups": count}
     result["untested_classes"] = untested_classes(sides[0][0])
     for level in ("segment", "clip"):
-        before, after = (
-            np.mean([resampled(scores, level, groups) for scores in side], axis=0) for side in sides
-        )
+        before, after = (np.array([resampled(x, level, groups) for x in side]) for side in sides)
         result[level] = {
             name: {
-                "first": float(before[row, 0]),
-                "second": float(after[row, 0]),
-                "difference": float(after[row, 0] - before[row, 0]),
-                "interval": np.quantile((after - before)[row, 1:], [0.025, 0.975]).tolist()
-                if count >= MIN_GROUPS
-                else None,
+                "first": float(before[:, row, 0].mean()),
+                "second": float(after[:, row, 0].mean()),
+                "difference": float((after - before)[:, row, 0].mean()),
+                "interval": _interval((after - before)[:, row]) if count >= MIN_GROUPS else None,
             }
             for row, name in enumerate(("accuracy", "log_loss"))
         }
     return result
+
+
+def _interval(differences: Float[np.ndarray, "seeds 1+resamples"]) -> list[float]:
+    """The bootstrap's reach and that of Student's t over the seeds, added as independent errors."""
+    seeds, by_seed, means = len(differences), differences[:, 0], differences.mean(0)
+    reach = np.quantile(means[1:], [0.025, 0.975]) - means[0]
+    if seeds > 1:
+        of_seeds = stdtrit(seeds - 1, 0.975) * by_seed.std(ddof=1) / np.sqrt(seeds)
+        reach = np.hypot(reach, of_seeds) * [-1, 1]
+    return (means[0] + reach).tolist()

@@ -94,7 +94,7 @@ def calibration(scores: Scores) -> Figure:
     figure, axis = _figure(4.5, 4)
     axis.plot([0, 1], [0, 1], color="0.7", linestyle="--")
     for name, probabilities, targets in (
-        ("segments", scores.segment_probabilities, scores.targets[scores.owners]),
+        ("segments", scores.segment_probabilities, scores.segment_targets),
         ("clips", scores.clip_probabilities, scores.targets),
     ):
         confidence, right = probabilities.max(axis=1), hits(probabilities, targets)

@@ -1,7 +1,11 @@
-"""`report.html`: one file with its pictures and audio inside. Users' text in it is escaped."""
+"""`report.html`, which is safe to share: clips lie beside it, and paths are relative.
+
+Users' text in it is escaped.
+"""
 
 import base64
 import io
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +21,7 @@ from matplotlib.figure import Figure
 from ascjax import files, scales
 from ascjax.data import segments
 from ascjax.data.clips import read_clips
-from ascjax.data.dataset import audio_clips, clip_names
+from ascjax.data.dataset import audio_clips, clip_names, is_absolute
 from ascjax.data.recording import BadAudioError, Recording
 from ascjax.evaluation import plots, summary, tables
 from ascjax.evaluation.metrics import hits
@@ -26,6 +30,7 @@ from ascjax.evaluation.suspects import doubts
 from ascjax.frontends import log_mel
 from ascjax.inference.saved import SavedModel
 
+_CLIPS = "report-clips"
 _MISTAKES, _SUSPECTS = 6, 12
 _RATE, _SECONDS, _HOP, _MELS = 32_000, 10, 512, 96
 
@@ -92,10 +97,10 @@ def write_report(
     if shows_suspects:
         doubt, heading = doubts(scores), "The labels most likely to be wrong"
         shown = np.argsort(-doubt)[: min(_SUSPECTS, np.count_nonzero(doubt > 0.5))]
-        return write_page(folder, title, sections, list(_mistakes(scores, shown)), heading)
+        return write_page(folder, title, sections, list(_mistakes(scores, shown, folder)), heading)
     wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
     shown = wrong[np.argsort(-scores.clip_probabilities[wrong].max(axis=1))][:_MISTAKES]
-    write_page(folder, title, sections, list(_mistakes(scores, shown)))
+    write_page(folder, title, sections, list(_mistakes(scores, shown, folder)))
 
 
 def _filterbanks(model: SavedModel) -> tuple[np.ndarray, np.ndarray] | None:
@@ -107,9 +112,14 @@ def _filterbanks(model: SavedModel) -> tuple[np.ndarray, np.ndarray] | None:
     return taps_of(None), learned
 
 
-def _mistakes(scores: Scores, shown: np.ndarray) -> Iterator[Mistake]:
+def _mistakes(scores: Scores, shown: np.ndarray, folder: Path) -> Iterator[Mistake]:
+    """Writes each clip's sound and picture beside the page, in place of an earlier report's."""
+    for old in (folder / _CLIPS).glob("[0-9][0-9].*"):
+        if old.name[2:] in (".mp3", ".png"):
+            old.unlink()
+    names = _relative(clip_names(scores.clips))
     confidence, predicted = scores.clip_probabilities.max(axis=1), scores.predicted
-    for index in shown:
+    for number, index in enumerate(shown, 1):
         row = scores.clips.iloc[[index]]
         (first,) = read_clips(_opening, audio_clips(row))
         if isinstance(first, BadAudioError):
@@ -121,18 +131,31 @@ def _mistakes(scores: Scores, shown: np.ndarray) -> Iterator[Mistake]:
         figure = plots.spectrogram(np.asarray(image)[:, : 1 + kept // _HOP], seconds, band_hz)
         sound, peak = io.BytesIO(), max(np.abs(samples).max(), 1e-9)
         soundfile.write(sound, 0.7 * samples[:kept] / peak, _RATE, format="MP3")
+        stem = f"{_CLIPS}/{number:02}"
+        files.write(folder / f"{stem}.mp3", sound.getvalue())
+        files.write(folder / f"{stem}.png", plots.rendered(figure))
         yield Mistake(
-            filename=clip_names(row)[0],
+            filename=names[index],
             truth=row["label"].item(),
             predicted=predicted[index] or "nothing",
             confidence=tables.percent(confidence[index]),
-            picture=_uri(figure),
-            sound="data:audio/mpeg;base64," + base64.b64encode(sound.getvalue()).decode(),
+            picture=f"{stem}.png",
+            sound=f"{stem}.mp3",
         )
 
 
+def _relative(names: list[str]) -> list[str]:
+    """The names, less the folders that all the absolute ones share."""
+    folders = {name.rpartition("/")[0] for name in names if is_absolute(name)}
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    depth = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    return [name.split("/", depth)[-1] if is_absolute(name) else name for name in names]
+
+
 def _opening(recording: Recording) -> segments.Segments:
-    return next(segments.cut(recording, _RATE, _RATE * _SECONDS, _RATE * _SECONDS))
+    return next(
+        segments.cut(recording, segments.Framing(_RATE, _RATE * _SECONDS, _RATE * _SECONDS))
+    )
 
 
 def _uri(figure: Figure) -> str:

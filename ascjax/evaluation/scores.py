@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from ascjax import files
+from ascjax import files, outputs
+from ascjax.data.coverage import window_labels
 from ascjax.data.dataset import identity_columns, label_indices, one_hot
 from ascjax.inference.prediction import Prediction, label_of
 
@@ -22,13 +23,18 @@ class Scores:
     labels: tuple[str, ...]
     clip_probabilities: Float[np.ndarray, "clips classes"]
     segment_probabilities: Float[np.ndarray, "segments classes"]
+    segment_targets: Bool[np.ndarray, "segments classes"]
     owners: Int[np.ndarray, " segments"]
     multi_label: bool = False
     trained_devices: tuple[str, ...] = ()
 
     @property
     def targets(self) -> Float[np.ndarray, "clips classes"]:
-        return one_hot(label_indices(self.clips, self.labels, self.multi_label), len(self.labels))
+        """A multi-label clip also has the labels of the spans that overlap it."""
+        if self.multi_label:
+            firsts = np.flatnonzero(np.diff(self.owners, prepend=-1))
+            return np.maximum.reduceat(self.segment_targets, firsts).astype(np.float32)
+        return _own_targets(self.clips, self.labels, self.multi_label)
 
     @property
     def predicted(self) -> list[str]:
@@ -42,20 +48,30 @@ class Scores:
             clips=self.clips[keep].reset_index(drop=True),
             clip_probabilities=self.clip_probabilities[keep],
             segment_probabilities=self.segment_probabilities[segments],
+            segment_targets=self.segment_targets[segments],
             owners=(np.cumsum(keep) - 1)[self.owners[segments]],
         )
 
 
+def _own_targets(clips: pd.DataFrame, labels: Sequence[str], multi_label: bool) -> np.ndarray:
+    return one_hot(label_indices(clips, labels, multi_label), len(labels))
+
+
 def scores_of(clips: pd.DataFrame, predictions: Sequence[Prediction]) -> Scores:
     """The clips gain the column `reason`, which says why the model has no answer, or is empty."""
-    by_segment = [x.timeline.probabilities[x.timeline.votes] for x in predictions]
+    labels, multi_label = predictions[0].labels, predictions[0].multi_label
+    timelines = [(x.timeline, x.timeline.votes) for x in predictions]
+    owners = np.repeat(np.arange(len(clips)), [votes.sum() for _, votes in timelines])
+    spans = np.concatenate([x.spans[votes] for x, votes in timelines])
+    truth = window_labels(clips, labels, multi_label, owners, spans)
     return Scores(
         clips=clips.assign(reason=[x.reason or "" for x in predictions]),
-        labels=predictions[0].labels,
+        labels=labels,
         clip_probabilities=np.stack([x.probabilities for x in predictions]),
-        segment_probabilities=np.concatenate(by_segment),
-        owners=np.repeat(np.arange(len(clips)), list(map(len, by_segment))),
-        multi_label=predictions[0].multi_label,
+        segment_probabilities=np.concatenate([x.probabilities[votes] for x, votes in timelines]),
+        segment_targets=one_hot(truth, len(labels)) > 0,
+        owners=owners,
+        multi_label=multi_label,
     )
 
 
@@ -67,6 +83,7 @@ def concatenate(parts: Sequence[Scores]) -> Scores:
         clips=pd.concat([part.clips for part in parts], ignore_index=True),
         clip_probabilities=np.concatenate([part.clip_probabilities for part in parts]),
         segment_probabilities=np.concatenate([part.segment_probabilities for part in parts]),
+        segment_targets=np.concatenate([part.segment_targets for part in parts]),
         owners=np.concatenate([p.owners + first for p, first in zip(parts, firsts, strict=True)]),
         trained_devices=(),
     )
@@ -77,7 +94,7 @@ def save_scores(scores: Scores, folder: Path) -> None:
     table = identity_columns(scores.clips)
     table = table.assign(label=scores.predicted, true_label=scores.clips["label"])
     rows = zip(table.to_numpy(), scores.clip_probabilities.tolist(), strict=True)
-    with files.replacing(folder / "predictions.csv") as file:
+    with outputs.replacing_table(folder / "predictions.csv", "scores") as file:
         files.write_rows(file, [[*table.columns, *scores.labels]])
         files.write_rows(file, ([*names, *values] for names, values in rows))
     clips = json.dumps(scores.clips.to_dict("split"), default=str)  # An array gives its name.
@@ -92,12 +109,17 @@ def save_scores(scores: Scores, folder: Path) -> None:
 def load_scores(folder: Path) -> Scores:
     with np.load(folder / "scores.npz") as saved:
         table = json.loads(saved["clips"].tobytes())
+        clips = pd.DataFrame(table["data"], columns=table["columns"])
+        labels, multi_label = tuple(saved["labels"].tolist()), bool(saved["multi_label"])
+        # Before format 4, a segment had the labels of its own clip alone.
+        own = _own_targets(clips, labels, multi_label)[saved["owners"]] > 0
         return Scores(
-            clips=pd.DataFrame(table["data"], columns=table["columns"]),
-            labels=tuple(saved["labels"].tolist()),
+            clips=clips,
+            labels=labels,
             clip_probabilities=saved["clip_probabilities"],
             segment_probabilities=saved["segment_probabilities"],
+            segment_targets=saved.get("segment_targets", own),
             owners=saved["owners"],
-            multi_label=bool(saved["multi_label"]),
+            multi_label=multi_label,
             trained_devices=tuple(saved["trained_devices"].tolist()),
         )

@@ -100,7 +100,7 @@ def _test_table(rows: Sequence[dict[str, Any]]) -> Table:
     header += [f"Published on {first['published_on']}"] * bool(first["published_on"])
     note = (
         f"Mean ± standard deviation over seeds ({first['seeds']}). Gain is in points of segment "
-        "accuracy over the first row, with a 95 % interval that resamples test recordings."
+        "accuracy over the first row, with a 95 % interval that covers test recordings and seeds."
     )
     notes = dict.fromkeys([note, *(row["caveats"] for row in rows)])
     return Table(f"Test results on {first['data']}", header, cells, " ".join(notes).strip())

@@ -1,5 +1,7 @@
 """The tables that say what a report is about: the data and the config."""
 
+import re
+
 import pandas as pd
 
 from ascjax.config import Config
@@ -26,8 +28,13 @@ def data_table(clips: pd.DataFrame) -> Table:
 def config_table(config: Config) -> Table:
     defaults = config.defaults()
     rows = [
-        [name, ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+        [name, ", ".join(map(str, value)) if isinstance(value, tuple) else _unplaced(str(value))]
         for name, value in config.effective().items()
         if name in _ALWAYS_SHOWN or value != defaults[name]
     ]
     return Table("Config", ["Setting", "Value"], rows, "The other settings have their defaults.")
+
+
+def _unplaced(text: str) -> str:
+    """Only the last name of each absolute path, since the rest may say who and where a user is."""
+    return re.sub(r"(?:^|(?<=,))(?:~|[A-Za-z]:)?[/\\][^,]*[/\\](?=[^,/\\])", "…/", text)

@@ -107,6 +107,8 @@ def caveats(result: dict[str, Any]) -> str:
         notes.append(
             f"Optimistic: {count:,} of the clips share a location or recording with training clips."
         )
+    if giveaways := result.get("giveaways"):
+        notes.append(f"The files' format may give a class away: {'; '.join(giveaways)}.")
     if share := result.get("no_answer"):
         notes.append(
             f"The model has no answer for {percent(share)} of the clips; their likeliest class is "

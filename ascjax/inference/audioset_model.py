@@ -25,4 +25,7 @@ def named_model(source: files.PathLike, cache_root: Path) -> SavedModel:
         return load_model(source)
     weights, labels = yamnet.read_tflite(weights_file(YAMNET, cache_root))
     variables = unflatten_dict(weights)
-    return SavedModel(config(), labels, variables, np.zeros(0, np.int64), knows_silence=True)
+    seen = np.zeros(0, np.int64)
+    return SavedModel(
+        config(), labels, variables, seen, knows_silence=True, hears_brief_sounds=True
+    )

@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 from ascjax import components, files, progress
 from ascjax.data.clips import Clip
 from ascjax.data.recording import BadAudioError, InMemory
+from ascjax.data.segments import Framing
 from ascjax.errors import UserError, listing
 from ascjax.inference.audioset_model import named_model
-from ascjax.inference.decoding import Framing, Piece, pieces_of
+from ascjax.inference.decoding import Piece, pieces_of
 from ascjax.inference.engine import Packer
 from ascjax.inference.prediction import Prediction
 from ascjax.inference.saved import SavedModel
@@ -56,6 +57,11 @@ class Classifier:
         """The fingerprints of the clips that any member learned from."""
         return np.concatenate([member.seen for member in self.members])
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The recorders that any member learned from, where the data named them."""
+        return tuple(sorted({device for member in self.members for device in member.devices}))
+
     def predict(
         self, audio: Audio, sample_rate: int | None = None, *, overlap: float = 0.0
     ) -> Prediction:
@@ -76,12 +82,12 @@ class Classifier:
 
     def stream(self, sample_rate: int, *, overlap: float = 0.0) -> Stream:
         """Starts on live audio. Its windows are those of the same audio's timeline as a file."""
-        framing, *others = {_framing(member, overlap) for member in self.members}
-        if others:
+        framings = [_framing(member, overlap) for member in self.members]
+        if len({framing._replace(cutoff=None) for framing in framings}) > 1:
             raise UserError(
                 "These models differ in sample rate or segment length. Stream with each alone."
             )
-        return Stream(list(zip(self.members, self._engines, strict=True)), framing, sample_rate)
+        return Stream(list(zip(self.members, self._engines, framings, strict=True)), sample_rate)
 
     def _predict_all(self, clips: Sequence[Clip], overlap: float) -> list[Prediction]:
         """Every clip's result. The first clip that cannot be read is an error."""
@@ -105,7 +111,7 @@ class Classifier:
         title: str | None,
         known: Container[int] | None = None,
     ) -> Iterator[tuple[Any, Any]]:
-        """Each clip's fingerprint, if there is a set of `known` ones, and its result or its error.
+        """Each clip's identity, if there are `known` fingerprints, and its result or its error.
 
         A clip that is known has None for a result.
         """
@@ -121,9 +127,9 @@ class Classifier:
             nonlocal turn
             while turn in decoded and not any(x.unanswered for x in decoded[turn][1]):
                 (last, own), turn = decoded.pop(turn), turn + 1
-                is_known = known is not None and last.fingerprint in known
+                is_known = known and last.identity and last.identity.fingerprint in known
                 advance(1)
-                yield last.fingerprint, last.error or (None if is_known else self._merged(own))
+                yield last.identity, last.error or (None if is_known else self._merged(own))
 
         bar = progress.bar(title, len(clips), "clips") if title and len(clips) > 1 else None
         with bar or contextlib.nullcontext(lambda _: None) as advance:
@@ -154,8 +160,7 @@ def _clip(audio: Audio, sample_rate: int | None, name: str) -> Clip:
 def _framing(member: SavedModel, overlap: float) -> Framing:
     if not 0 <= overlap <= MAX_OVERLAP:
         raise UserError(f"The overlap must be from 0 to {MAX_OVERLAP}, not {overlap}.")
-    length = member.config.audio.segment_samples
-    return Framing(member.config.audio.sample_rate, length, max(1, round(length * (1 - overlap))))
+    return Framing.of(member.config.audio, overlap)
 
 
 def load(

@@ -3,31 +3,32 @@
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
-from ascjax.data import silence
+import numpy as np
+
+from ascjax.data import copies, silence
 from ascjax.data.clips import Clip, by_file, openers
 from ascjax.data.recording import BadAudioError, Fingerprint, Recording
-from ascjax.data.segments import Cutter, Segments, with_last
+from ascjax.data.segments import Cutter, Framing, Segments, with_last
 from ascjax.data.workers import interleaved
 
 
-class Framing(NamedTuple):
-    """How a model cuts audio, in samples at its own rate."""
+class Identity(NamedTuple):
+    """What tells whether a model has learned from a clip, or from a copy of it."""
 
-    sample_rate: int
-    length: int
-    hop: int
+    fingerprint: int
+    codes: np.ndarray
 
 
 class Piece(NamedTuple):
     """Some more of a clip, in each framing. `positions` are where the clip stands in the list.
 
-    The last piece has the clip's `fingerprint` if it was asked for, or else an `error`.
+    The last piece has the clip's `identity` if it was asked for, or else an `error`.
     """
 
     positions: list[int]
     cuts: dict[Framing, tuple[Segments, silence.Activity]]
     is_last: bool
-    fingerprint: int | None = None
+    identity: Identity | None = None
     error: BadAudioError | None = None
 
 
@@ -42,13 +43,19 @@ def pieces_of(
     def of_clip(positions: list[int], start: Callable[[], Recording]) -> Iterator[Piece]:
         fingerprint = Fingerprint()
         recording = start() if known is None else fingerprint.watch(start())
-        cutters = {framing: Cutter(recording.sample_rate, *framing) for framing in framings}
+        cutters = {framing: Cutter(recording.sample_rate, framing) for framing in framings}
+        sketches = []
         for block, is_last in with_last(recording.blocks):
-            value, cuts = fingerprint.value if is_last and known is not None else None, {}
-            for framing, cutter in () if known and value in known else cutters.items():
+            is_known, cuts = is_last and known and fingerprint.value in known, {}
+            for framing, cutter in () if is_known else cutters.items():
                 if len((cut := cutter.push(block, is_last)).audio):
                     cuts[framing] = cut, silence.activity(cut.audio, framing.sample_rate)
-            yield Piece(positions, cuts, is_last, value)
+                    if known is not None:
+                        sketches.append(copies.of_one_clip(cut.audio, framing.sample_rate))
+            identity = None
+            if is_last and known is not None:
+                identity = Identity(fingerprint.value, copies.together(sketches).codes)
+            yield Piece(positions, cuts, is_last, identity)
 
     def of_file(first: int, some: list[Clip]) -> Iterator[Piece]:
         positions: dict[Clip, list[int]] = {}

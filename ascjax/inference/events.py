@@ -5,7 +5,7 @@ label, among those in which no event is shorter than a minimum. So a few odd win
 stretch, while a real change is placed where the evidence turns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,12 @@ from ascjax.inference.timeline import THRESHOLD, Timeline
 
 SCENE_SECONDS, SOUND_SECONDS = 10.0, 1.0
 
-# One window's word against a class counts for no more than this, since neighbours err together.
+# Probabilities are floored here, so that one confident wrong window cannot split an event.
 _LEAST_PROBABILITY = 0.05
 # A change of label costs this much for each window of the minimum length.
 _PRICE = 2.5
 # Leaving out a window of familiar sound costs more than any label for it.
 _UNLABELLED = -5.0
-_IMPOSSIBLE = -1e6
 
 
 class Event(NamedTuple):
@@ -33,44 +32,72 @@ class Event(NamedTuple):
     confidence: float
 
 
+def default_min_seconds(clip_seconds: float | None, multi_label: bool) -> float:
+    """The shortest event, for a model whose shortest class had clips of this length.
+
+    The price of a change hides events that are not well over the minimum, so a sound that is
+    shorter than a scene gets half of its length.
+    """
+    most = SOUND_SECONDS if multi_label else SCENE_SECONDS
+    if clip_seconds is None or clip_seconds >= 0.9 * SCENE_SECONDS:
+        return most
+    return min(most, clip_seconds / 2)
+
+
 def events_of(
     timeline: Timeline,
     labels: Sequence[str],
-    is_silent: Bool[np.ndarray, " windows"],
+    is_heard: Bool[np.ndarray, " windows"],
     multi_label: bool,
     min_seconds: float,
+    most_unfamiliarity: float = np.inf,
 ) -> list[Event]:
-    """The events in order of their starts. Silent and unfamiliar stretches lie in none of them."""
-    edges, values = timeline.edges, timeline.probabilities
-    # A recording that is shorter than the minimum can still be one event.
-    least = int(np.clip(np.ceil(min_seconds / np.median(np.diff(edges)) - 0.1), 1, len(values)))
+    """The events in order of their starts. Silent and unfamiliar stretches lie in none of them.
+
+    A hole of silence that is shorter than `min_seconds` does not end an event.
+    """
+    edges = timeline.edges
+    wanted = min_seconds / np.median(np.diff(edges))  # It is the minimum in windows.
+    rows = np.flatnonzero(is_heard)
+    is_break = (np.diff(rows) > 1) & (edges[rows[1:]] - edges[rows[:-1] + 1] >= min_seconds - 1e-6)
+    stretches = np.split(rows, np.flatnonzero(is_break) + 1)
+    # A recording whose sound is shorter than the minimum can still be one event.
+    least = int(np.clip(np.ceil(wanted - 0.1), 1, max(map(len, stretches))))
+    price = _PRICE * (least - 1 if multi_label else min(least, wanted))
+    found = []
+    for stretch in (x for x in stretches if len(x) >= least):
+        for index, own in _runs(timeline, stretch, multi_label, least, price):
+            if np.median(timeline.unfamiliarity[own]) <= most_unfamiliarity:
+                start, end = float(edges[own[0]]), float(edges[own[-1] + 1])
+                confidence = float(timeline.probabilities[own, index].mean())
+                found.append(Event(start, end, labels[index], confidence))
+    return sorted(found)
+
+
+def _runs(
+    timeline: Timeline, rows: Int[np.ndarray, " n"], multi_label: bool, least: int, price: float
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each run of one class among these windows: the class, and its windows."""
+    values = timeline.probabilities[rows].astype(np.float32)
     # Each class of a multi-label model has its own track, on which it competes only with a gap.
     present = np.flatnonzero(values.max(0) > THRESHOLD)[:, None]
-    classes = present if multi_label else np.arange(len(labels))[None]
+    classes = present if multi_label else np.arange(values.shape[1])[None]
     # A day has many windows, so their scores are worked out in place.
     scores = np.ones((len(values), len(classes), classes.shape[1] + 1), np.float32)
     scores[..., :-1] = values[:, classes]
     if multi_label:
         scores[..., -1] -= scores[..., 0]
-    is_unfamiliar = timeline.unfamiliarity > 1
+    is_unfamiliar = timeline.unfamiliarity[rows] > 1
     scores[is_unfamiliar, :, :-1] /= 2
     np.log(np.maximum(scores, _LEAST_PROBABILITY, out=scores), out=scores)
     if not multi_label:
         scores[..., -1] = _UNLABELLED
     scores[is_unfamiliar, :, -1] = 0
-    scores[is_silent] = [*[_IMPOSSIBLE] * classes.shape[1], 0]
-    price = _PRICE * (least - 1 if multi_label else least)
-    found = []
     for own, path in zip(classes, best_paths(scores, least, price).T, strict=True):
         firsts = np.flatnonzero(np.diff(path, prepend=-1))
-        for first, last in zip(firsts, [*firsts[1:], len(path)], strict=True):
-            if path[first] < len(own):
-                index = own[path[first]]
-                confidence = float(values[first:last, index].mean())
-                found.append(
-                    Event(float(edges[first]), float(edges[last]), labels[index], confidence)
-                )
-    return sorted(found)
+        for state, run in zip(path[firsts], np.split(rows, firsts[1:]), strict=True):
+            if state < len(own):
+                yield own[state], run
 
 
 def best_paths(

@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from ascjax.errors import UserError, listing
-from ascjax.files import write_rows
+from ascjax.files import marked, write_rows
 from ascjax.inference.events import Event
 from ascjax.inference.prediction import Prediction, Window, label_of
 
@@ -75,8 +75,8 @@ def write_events(file: IO[str], form: str, events: Iterable[tuple[str, Event]]) 
     if form == "json":
         write_json(file, rows)
     elif form == "audacity":
-        cells = ([f"{x['start']:.6f}", f"{x['end']:.6f}", x["label"]] for x in rows)
-        write_rows(file, cells, "\t", for_programs=True)
+        for x in rows:  # Audacity has no quoting.
+            file.write(f"{x['start']:.6f}\t{x['end']:.6f}\t{marked(str(x['label']), True)}\n")
     else:
         write_rows(file, [["filename", *Event._fields]])
         write_rows(file, (list(row.values()) for row in rows))
@@ -102,10 +102,12 @@ def write_csv(file: IO[str], rows: Iterable[dict[str, Any]], is_ranked: int = Fa
 
 
 def write_json(file: IO[str], rows: Iterable[dict[str, Any]]) -> None:
-    file.write("[")
-    for index, row in enumerate(rows):
-        file.write("," * bool(index) + "\n" + json.dumps(row))
-    file.write("\n]\n")
+    """Each comma leads its row, so that a row's line is whole as soon as the row is known."""
+    mark = "["
+    for row in rows:
+        file.write(f"{mark}{json.dumps(row)}\n")
+        mark = ","
+    file.write("]\n" if mark == "," else "[]\n")
 
 
 def write_dcase(file: IO[str], labels: Sequence[str], results: Results) -> None:

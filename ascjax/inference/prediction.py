@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
+from ascjax.data import silence
 from ascjax.errors import UserError
-from ascjax.inference.events import SCENE_SECONDS, SOUND_SECONDS, Event, events_of
+from ascjax.inference.events import SCENE_SECONDS, Event, events_of
 from ascjax.inference.timeline import THRESHOLD, Timeline
 
 Reason = Literal["silent", "unfamiliar"]
@@ -41,11 +42,14 @@ class Prediction:
     knows_silence: bool = False
     unfamiliarity: float = 0.0
     cause: str | None = None
+    min_seconds: float = SCENE_SECONDS
 
     @property
     def reason(self) -> Reason | None:
         """Why the model has no answer, if it has none."""
-        return self._reason(bool(self.timeline.silent.all()), self.unfamiliarity)
+        return self._reason(
+            bool((self.timeline.activities == silence.SILENT).all()), self.unfamiliarity
+        )
 
     @property
     def label(self) -> str | None:
@@ -55,7 +59,8 @@ class Prediction:
     def windows(self) -> Iterator[Window]:
         """The rows of the timeline, each with its own answer."""
         timeline = self.timeline
-        for span, values, is_silent, score in zip(*vars(timeline).values(), strict=True):
+        rows = timeline.spans, timeline.probabilities, timeline.silent, timeline.unfamiliarity
+        for span, values, is_silent, score in zip(*rows, strict=True):
             reason = self._reason(is_silent, score)
             label = None if reason else label_of(values, self.labels, self.multi_label)
             yield Window(float(span[0]), float(span[1]), label, reason, values, float(score))
@@ -63,14 +68,17 @@ class Prediction:
     def events(self, min_seconds: float | None = None) -> list[Event]:
         """The timeline as stretches with one label each, which for a multi-label model may overlap.
 
-        None is shorter than `min_seconds`, which by default is 10, or 1 for a multi-label model.
+        None is shorter than `min_seconds`, whose default follows the model's training clips.
         """
-        if min_seconds is None:
-            min_seconds = SOUND_SECONDS if self.multi_label else SCENE_SECONDS
+        min_seconds = self.min_seconds if min_seconds is None else min_seconds
         if not min_seconds >= 0:
             raise UserError(f"min_seconds must be 0 or more, not {min_seconds}.")
-        is_silent = self.timeline.silent & (not self.knows_silence)
-        return events_of(self.timeline, self.labels, is_silent, self.multi_label, min_seconds)
+        if self.reason == "silent":
+            return []
+        is_heard = self.timeline.votes | self.knows_silence
+        # A recording with no answer has events only where it is far more familiar than as a whole.
+        limit = np.median(self.timeline.unfamiliarity[is_heard]) / 2 if self.reason else np.inf
+        return events_of(self.timeline, self.labels, is_heard, self.multi_label, min_seconds, limit)
 
     def _reason(self, is_silent: bool, unfamiliarity: float) -> Reason | None:
         if is_silent:

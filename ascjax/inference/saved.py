@@ -17,12 +17,15 @@ from jaxtyping import Int
 
 from ascjax import files, format1
 from ascjax.config import Config, stored
+from ascjax.data.copies import NO_SKETCHES, Sketches
 from ascjax.errors import UserError
 from ascjax.inference.engine import Engine
+from ascjax.inference.events import default_min_seconds
 from ascjax.inference.familiarity import Familiar
 from ascjax.models.network import Network, Variables
 
 _WEIGHTS, _SEEN, _FAMILIAR = "weights.safetensors", "seen.safetensors", "familiar.safetensors"
+_SINCE_FORMAT_4 = "clip_seconds", "hears_brief_sounds", "weights_revision"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,11 @@ class SavedModel:
 
     A model `knows_silence` if one of its classes consists of digital silence. A loaded one names
     its `users_augmentations`, which its config lacks unless their plugin is loaded.
+
+    `clip_seconds` is the usual length of the clips of its shortest class. A multi-label model that
+    `hears_brief_sounds` gives a recording every class that one window clearly has. `sketches`
+    recognise re-encoded copies of the seen clips. `weights_revision` is the commit of the Hugging
+    Face weights that it started from.
     """
 
     config: Config
@@ -42,6 +50,14 @@ class SavedModel:
     knows_silence: bool = False
     users_augmentations: tuple[str, ...] = ()
     familiar: Familiar | None = None
+    clip_seconds: float | None = None
+    hears_brief_sounds: bool = False
+    sketches: Sketches = NO_SKETCHES
+    weights_revision: str | None = None
+
+    @property
+    def min_event_seconds(self) -> float:
+        return default_min_seconds(self.clip_seconds, self.config.train.multi_label)
 
     @property
     def network(self) -> Network:
@@ -66,7 +82,7 @@ def save_model(model: SavedModel, folder: Path) -> None:
         name: _rounded(name, array, model.config)
         for name, array in _by_name(model.variables).items()
     }
-    arrays = {_WEIGHTS: weights, _SEEN: {"fingerprints": model.seen}}
+    arrays = {_WEIGHTS: weights, _SEEN: {"fingerprints": model.seen, **model.sketches._asdict()}}
     if model.familiar:
         arrays[_FAMILIAR] = {
             k: np.asarray(x, order="C") for k, x in model.familiar._asdict().items()
@@ -82,6 +98,7 @@ def save_model(model: SavedModel, folder: Path) -> None:
         "devices": model.devices,
         "knows_silence": model.knows_silence,
         "knows_familiar": model.familiar is not None,
+        **{name: getattr(model, name) for name in _SINCE_FORMAT_4},
         "config": stored.to_stored(model.config),
     }
     files.write_json(
@@ -163,6 +180,8 @@ def load_model(path: files.PathLike) -> SavedModel:
             knows_silence=description["knows_silence"],
             users_augmentations=tuple(x["name"] for x in plugins if x["kind"] == "augmentation"),
             familiar=Familiar(**familiar[0]) if familiar else None,
+            sketches=Sketches(seen["codes"], seen["owners"]) if version >= 4 else NO_SKETCHES,
+            **{name: description[name] for name in _SINCE_FORMAT_4 if version >= 4},
         )
         if "checksum" not in description:
             _check_values(model)

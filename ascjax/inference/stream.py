@@ -1,27 +1,17 @@
 """Live audio: chunks of any size go in, and each window is answered as soon as it is complete."""
 
 import collections
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ascjax.data import silence
-from ascjax.data.recording import (
-    MAX_CHANNELS,
-    NO_SAMPLES,
-    BadAudioError,
-    Block,
-    Samples,
-    as_floats,
-    mixed_down,
-)
-from ascjax.data.segments import Cutter, Segments
+from ascjax.data.recording import MAX_CHANNELS, BadAudioError, Block, Samples, as_floats, mixer
+from ascjax.data.segments import Cutter, Framing, Segments
 from ascjax.errors import UserError
-from ascjax.inference.decoding import Framing
 from ascjax.inference.engine import Engine, Packer
-from ascjax.inference.prediction import Window
+from ascjax.inference.prediction import Prediction, Window
 from ascjax.inference.saved import SavedModel
 from ascjax.inference.verdict import Windows, mean_prediction, verdict
 
@@ -30,16 +20,20 @@ class Stream:
     """It keeps about one window of audio, however long it runs."""
 
     def __init__(
-        self, members: Sequence[tuple[SavedModel, Engine]], framing: Framing, sample_rate: int
+        self, members: Sequence[tuple[SavedModel, Engine, Framing]], sample_rate: int
     ) -> None:
-        self._members, self._framing, self._rate = members, framing, sample_rate
-        mixed_down(sample_rate, 1, iter(()))  # This refuses a sample rate that is out of range.
-        self._cutter, self._is_closed = Cutter(sample_rate, *framing), False
-        self._held: collections.deque[np.ndarray] = collections.deque()
-        self._mono: Any = None
+        mixer(sample_rate, 1)  # This refuses a sample rate that is out of range.
+        self._members, self._rate, self._is_closed = members, sample_rate, False
+        self._cutters = {framing: Cutter(sample_rate, framing) for _, _, framing in members}
+        # Members that hear different bands finish a window at slightly different moments.
+        self._waiting = {framing: collections.deque[Segments]() for framing in self._cutters}
+        self._mix: Callable[[Block, bool], Samples] | None = None
+        self._channels = 0
         # The first window of live audio should not have to wait for the compiler.
-        for _ in members[0][1].lanes:
-            self._answers(Segments(np.zeros((1, framing.length), np.float32), np.array([[0.0, 1]])))
+        for model, engine, framing in members:
+            blank = Segments(np.zeros((1, framing.length), np.float32), np.array([[0.0, 1]]))
+            for _ in engine.lanes:
+                _prediction(model, engine, [blank])
 
     def push(self, chunk: ArrayLike) -> list[Window]:
         """Takes `(samples,)` or `(samples, channels)`. Returns the windows that it completes."""
@@ -53,9 +47,11 @@ class Stream:
                 )
             if not values.size:
                 return []
-            # Sound cards reuse their buffers, so a chunk that is held must be a copy.
-            self._held.append(as_floats(values.reshape(len(values), -1)).copy())
-            return self._answers(self._cutter.push(self._next_samples(is_last=False)))
+            # Sound cards reuse their buffers, and some of this chunk may be held, so it is copied.
+            block = as_floats(values.reshape(len(values), -1)).copy()
+            if self._mix is None:
+                self._mix, self._channels = mixer(self._rate, block.shape[1]), block.shape[1]
+            return self._answers(self._mix(block, False), is_last=False)
         except BadAudioError as error:
             self._is_closed = True
             raise UserError(f"The stream's audio {error}.") from None
@@ -63,36 +59,27 @@ class Stream:
     def close(self) -> list[Window]:
         """Ends the stream. Returns the last windows, as the end of a file would give them."""
         was_open, self._is_closed = not self._is_closed, True
-        if not (was_open and (self._held or self._mono)):
+        if not (was_open and self._mix):
             return []
-        return self._answers(self._cutter.push(self._next_samples(is_last=True), is_last=True))
+        return self._answers(self._mix(np.zeros((0, self._channels), np.float32), True), True)
 
-    def _next_samples(self, is_last: bool) -> Samples:
-        held = self._held
-        if self._mono is None:
-            # The first block decides whether a channel is wired backwards, so it must be long.
-            least = 0.5 * self._framing.length * self._rate / self._framing.sample_rate
-            if not is_last and held[0].shape[1] > 1 and sum(map(len, held)) < least:
-                return NO_SAMPLES
-            self._mono = mixed_down(self._rate, held[0].shape[1], self._blocks())
-        if any(block.shape[1] != self._mono.channels for block in held):
-            raise BadAudioError(f"changed its number of channels from {self._mono.channels}")
-        return next(self._mono.blocks) if held else NO_SAMPLES
-
-    def _blocks(self) -> Iterator[Block]:
-        while True:
-            yield np.concatenate([self._held.popleft() for _ in range(len(self._held))])
-
-    def _answers(self, cut: Segments) -> list[Window]:
-        if not len(cut.audio):
+    def _answers(self, samples: Samples, is_last: bool) -> list[Window]:
+        for framing, cutter in self._cutters.items():
+            audio, spans = cutter.push(samples, is_last)
+            self._waiting[framing].extend(
+                map(Segments, audio[:, None], spans[:, None], strict=True)
+            )
+        if not (count := min(map(len, self._waiting.values()))):
             return []
-        activities, predictions = silence.activity(cut.audio, self._framing.sample_rate), []
-        # In a file that has sound, a window with a mere trace of it counts as silent too.
-        activities[activities == silence.TRACE] = silence.SILENT
-        for model, engine in self._members:
-            windows, packer = Windows(), Packer(engine)
-            windows.expect(cut.spans, activities)
-            packer.add((cut.audio,), windows.receive)
-            packer.finish()
-            predictions.append(verdict(model, windows))
-        return list(mean_prediction(predictions).windows())
+        ready = {key: [x.popleft() for _ in range(count)] for key, x in self._waiting.items()}
+        answers = [_prediction(model, engine, ready[key]) for model, engine, key in self._members]
+        return list(mean_prediction(answers).windows())
+
+
+def _prediction(model: SavedModel, engine: Engine, segments: list[Segments]) -> Prediction:
+    windows, packer = Windows(), Packer(engine)
+    for audio, spans in segments:
+        windows.expect(spans, silence.activity(audio, model.config.audio.sample_rate))
+        packer.add((audio,), windows.receive)
+    packer.finish()
+    return verdict(model, windows)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float
 
+from ascjax.data import silence
+
 THRESHOLD = 0.5  # A multi-label model gives the classes whose probability is over this.
 
 
@@ -12,19 +14,23 @@ THRESHOLD = 0.5  # A multi-label model gives the classes whose probability is ov
 class Timeline:
     """Probabilities window by window. Each span is a start and an end in seconds.
 
-    `silent` marks the windows of digital silence. A window whose `unfamiliarity` is over 1 is
-    unlike the training audio.
+    A window whose `unfamiliarity` is over 1 is unlike the training audio.
     """
 
     spans: Float[np.ndarray, "windows 2"]
     probabilities: Float[np.ndarray, "windows classes"]
-    silent: Bool[np.ndarray, " windows"]
+    activities: silence.Activity
     unfamiliarity: Float[np.ndarray, " windows"]
+
+    @property
+    def silent(self) -> Bool[np.ndarray, " windows"]:
+        """The windows of digital silence, with at most a trace of sound."""
+        return self.activities != silence.SOUND
 
     @property
     def votes(self) -> Bool[np.ndarray, " windows"]:
         """The windows that stand for the recording: those with sound, or all if it has none."""
-        return self.silent if self.silent.all() else ~self.silent
+        return silence.voters(self.activities)
 
     @property
     def edges(self) -> Float[np.ndarray, " windows+1"]:

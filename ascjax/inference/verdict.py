@@ -16,6 +16,8 @@ from ascjax.inference.saved import SavedModel
 from ascjax.inference.timeline import Timeline
 
 _SCORE_OF_TOO_SHORT = 2.0
+# One window that is this sure puts a class in a multi-label answer, however long the recording is.
+_CLEARLY_PRESENT = 0.8
 
 
 @dataclass
@@ -54,11 +56,14 @@ def verdict(model: SavedModel, windows: Windows) -> Prediction:
     multi_label, most = model.config.train.multi_label, max(windows.embedding_sums)
     logits = np.concatenate(windows.logits, dtype=float) / model.temperature
     spans, measures = np.concatenate(windows.spans), np.concatenate(windows.measures)
-    votes = np.concatenate(windows.activities) == most
-    count, silent = int(votes.sum()), ~votes | (most == silence.SILENT)
+    activities = np.concatenate(windows.activities)
+    count = int((votes := activities == most).sum())
     by_window = probabilities_of(logits, multi_label)
     if model.clip_gain is None:
         pooled = by_window[votes].mean(0)
+        if model.hears_brief_sounds:
+            peaks = by_window[votes].max(0)
+            pooled = np.where(peaks >= _CLEARLY_PRESENT, peaks, pooled)
     else:
         (mean,) = pooled_logits(
             logits[votes], np.concatenate(windows.peaks)[votes, 0], np.array([count])
@@ -66,7 +71,7 @@ def verdict(model: SavedModel, windows: Windows) -> Prediction:
         pooled = probabilities_of(sharpened(mean, count, model.clip_gain), multi_label)
     scores, score, cause = np.zeros(len(spans)), 0.0, None
     if (familiar := model.familiar) and measures.size and most != silence.SILENT:
-        scores = familiar.ratios(measures, by_window.max(1)).max(1) * ~silent
+        scores = familiar.ratios(measures, by_window.max(1)).max(1) * (activities == silence.SOUND)
         middle = np.sort(measures[votes], axis=0)[[(count - 1) // 2, count // 2]].mean(0)
         (ratios,) = familiar.ratios(middle, pooled.max(keepdims=True), count >= LEAST_CLIP_WINDOWS)
         if spans[-1, 1] < familiar.shortest_seconds:
@@ -76,12 +81,13 @@ def verdict(model: SavedModel, windows: Windows) -> Prediction:
     return Prediction(
         labels=model.labels,
         probabilities=pooled,
-        timeline=Timeline(spans, by_window, silent, scores),
+        timeline=Timeline(spans, by_window, activities, scores),
         embedding=windows.embedding_sums[most] / count,
         multi_label=multi_label,
         knows_silence=model.knows_silence,
         unfamiliarity=score,
         cause=cause,
+        min_seconds=model.min_event_seconds,
     )
 
 
@@ -110,6 +116,7 @@ def mean_prediction(members: Sequence[Prediction]) -> Prediction:
         timeline=replace(finest, probabilities=windows[:, :-1], unfamiliarity=windows[:, -1]),
         embedding=np.concatenate([x.embedding for x in members]),
         knows_silence=all(x.knows_silence for x in members),
+        min_seconds=min(x.min_seconds for x in members),
         unfamiliarity=score,
         cause=max(members, key=lambda x: x.unfamiliarity).cause if score > 1 else None,
     )

@@ -9,9 +9,13 @@ import jax
 
 
 def cache_compilations(cache_root: Path) -> None:
-    """Turns the cache on, unless the user has set one of their own or ours is read-only."""
+    """Turns the cache on, unless the user has set one of their own or ours is read-only.
+
+    Hosts compile some programs together, so one that found a program in its own cache would leave
+    the others waiting. A run on several hosts therefore has none.
+    """
     folder = cache_root / "compiled-programs"
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if not (jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()):
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             drop_damaged_programs(folder)

@@ -1,4 +1,4 @@
-"""Tells whether a user's network or view still computes what it did when a model was stored.
+"""Tells whether a user's component still computes what it did when a model or a run was stored.
 
 Their code is not stored. Had its activation been edited since, say, the old weights would still
 fit, and give wrong answers. So its outputs are kept for one fixed input and fixed weights.
@@ -11,12 +11,16 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ascjax.augment.pipeline import augmented_audio, augmented_views
+from ascjax.components import Part
 from ascjax.machine import backend
+from ascjax.machine.parallel import WHOLE
 from ascjax.models.network import Network
 
-_EMBEDDING_VALUES, _TOLERANCE = 30, 2e-3
+_EMBEDDING_VALUES, _EXAMPLES, _TOLERANCE = 30, 8, 2e-3
 
 
 def signature(network: Network) -> list[float] | None:
@@ -27,10 +31,49 @@ def signature(network: Network) -> list[float] | None:
 
 
 def matches(network: Network, stored: Sequence[float] | None) -> bool:
-    if stored is None or (now := signature(network)) is None:
+    return stored is None or agree(signature(network), stored)
+
+
+def agree(now: Sequence[float] | None, stored: Sequence[float] | None) -> bool:
+    if now is None or stored is None:
         return True
     scale = _TOLERANCE * np.abs(np.nan_to_num(stored)).max()
     return len(now) == len(stored) and np.allclose(now, stored, 0, scale, equal_nan=True)
+
+
+@functools.lru_cache(maxsize=16)
+def of_augmentation(network: Network, part: Part) -> list[float]:
+    """What an augmentation changes in a fixed batch, with fixed keys, when it is always applied."""
+    network = replace(network, classes=2, precision="float32", frozen=())
+    if part.component.has_chance:
+        part = part.component.part(part.values | {part.name: 1.0})
+    audio = jnp.asarray(0.05 * _noise((_EXAMPLES, network.samples)), np.float32)
+    targets = np.eye(2, dtype=np.float32)[np.arange(_EXAMPLES) % 2]
+    context: dict[str, Any] = {
+        "sample_rate": network.sample_rate,
+        "shard": WHOLE,
+        "labels": targets,
+    }
+    context |= {"responses": None, "takes_response": np.ones(_EXAMPLES, bool), "mixes": False}
+    # The raw audio shows a small change more plainly than a view of it would.
+    views = () if part.component.on == "audio" else network.views
+
+    def outputs(parts: tuple[Part, ...]) -> list[Any]:
+        key = jax.random.key(0, impl="threefry2x32")
+        if not views:
+            return [augmented_audio(key, audio, parts, **context)[0]]
+        return jax.tree.leaves(
+            augmented_views(key, audio, (targets, None), views, parts, **context)
+        )
+
+    with backend.target(backend.PLAIN):
+        before, after = jax.jit(lambda: (outputs(()), outputs((part,))))()
+    changes = [
+        np.asarray(y - x if x.shape == y.shape else y) for x, y in zip(before, after, strict=True)
+    ]
+    values = np.concatenate([x.ravel() for x in changes]).astype(float)
+    pieces = np.array_split(values * _noise(values.shape), _EMBEDDING_VALUES)
+    return [float(np.linalg.norm(values)), *(float(piece.sum()) for piece in pieces)]
 
 
 @functools.lru_cache(maxsize=16)

@@ -28,11 +28,17 @@ _PATCH, _STRIDE = 16, 10
 _GRID = (12, 101)
 # These are the mean and the deviation of AudioSet's log-mel, as the authors give them.
 _MEAN, _DEVIATION = -4.2677393, 4.5689974
+# `transformers` has named these tensors in two ways, and checkpoints of both kinds are about.
 _RENAMED = {
     r"^embeddings\.(patch_embeddings\.)?": "",
-    r"^encoder\.layer\.(\d+)": r"layer\1",
+    r"^(?:encoder\.layer|layers)\.(\d+)": r"layer\1",
     r"attention\.attention\.": "",
-    r"attention\.output\.dense": "attended",
+    r"attention\.q_proj": "query",
+    r"attention\.k_proj": "key",
+    r"attention\.v_proj": "value",
+    r"attention\.(output\.dense|o_proj)": "attended",
+    r"mlp\.fc1": "intermediate",
+    r"mlp\.fc2": "output",
     r"(intermediate|output)\.dense": r"\1",
 }
 

@@ -23,6 +23,7 @@ from ascjax.models.network import Network, Variables
 from ascjax.training.feed import Examples
 
 _MOST_LOGITS, _ROWS_AT_ONCE = 500_000, 512
+_RUN_WINDOWS, _LEAST_RUNS = 10, 4
 # A blend that few clips support stays near equal weights. This is the pull, in clips.
 _PRIOR_CLIPS = 1.0
 _WINDOW_WEIGHT = 0.25  # Clips matter most, but the windows of a timeline should be honest too.
@@ -45,6 +46,23 @@ def _opinions(network: Network, variables: Variables, summaries: Any) -> Array:
     return network.stage(variables, Views(summaries=summaries), "opinions")[0].swapaxes(0, 1)
 
 
+def sampled(
+    labels: Int[np.ndarray, "n most"], clips: Int[np.ndarray, " n"], classes: int
+) -> Bool[np.ndarray, " n"]:
+    """As many windows as the fit has time for: short runs of them, evenly from every class."""
+    if len(clips) * classes <= _MOST_LOGITS:
+        return np.ones(len(clips), bool)
+    per_class = max(_LEAST_RUNS, _MOST_LOGITS // classes**2)
+    length = min(_RUN_WINDOWS, per_class // _LEAST_RUNS)
+    is_first = (np.arange(len(clips)) - np.searchsorted(clips, clips)) % length == 0
+    runs, of_runs = np.cumsum(is_first) - 1, labels[is_first]
+    chosen, rng = np.zeros(len(of_runs), bool), np.random.default_rng(0)
+    for label in range(classes):
+        members = np.flatnonzero((of_runs == label).any(1))
+        chosen[rng.permutation(members)[: per_class * len(of_runs) // len(clips) + 1]] = True
+    return chosen[runs]
+
+
 def blend_of(
     network: Network,
     examples: Examples,
@@ -54,7 +72,7 @@ def blend_of(
 ) -> dict[str, np.ndarray]:
     """The panel's `blend` and `clip_gain`. The examples begin with those that are not augmented."""
     clips = np.cumsum(np.diff(examples.store.clips_of(examples.segments), prepend=-1) != 0)
-    is_sampled = clips % -(-len(clips) * examples.classes // _MOST_LOGITS) == 0
+    is_sampled = sampled(examples.labels, clips, examples.classes)
     is_wary = np.array([not expert.trusting for expert in network.optional("experts")])
     parts, rows = [np.zeros((0, len(is_wary), examples.classes))], [np.zeros(0, int)]
     for fold in np.unique(folds):

@@ -1,6 +1,10 @@
 """Orbax checkpoints. They hold plain arrays, so any number of devices can resume them."""
 
+import contextlib
 import json
+import logging
+import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +17,9 @@ from ascjax import files
 from ascjax.errors import UserError
 from ascjax.models.network import Variables
 from ascjax.training.step import State
+
+# Each of orbax's threads logs a failed write with a traceback, before the caller hears of it.
+_ORBAX_LOGGERS = "absl", "concurrent.futures"
 
 
 @dataclass
@@ -44,6 +51,8 @@ class Checkpoints:
             preservation_policy=ocp.training.preservation_policies.LatestN(1),
             cleanup_tmp_directories=True,
         )
+        for name in _ORBAX_LOGGERS:
+            logging.getLogger(name).addFilter(_is_no_error)
 
     def restore(self, like: State) -> tuple[State, Variables | None, Progress] | None:
         """The latest state, best variables and progress, if there are any."""
@@ -65,14 +74,38 @@ class Checkpoints:
         arrays = {"state": _named(state)} | ({"best": _named(best)} if best else {})
         # As one array of JSON, because orbax would store each number of the history on its own.
         text = np.frombuffer(json.dumps(asdict(progress)).encode(), np.uint8)
-        self._orbax.wait()
-        files.require_space(self._folder, sum(x.nbytes for x in jax.tree.leaves((arrays, text))))
-        self._orbax.save_checkpointables_async(
-            progress.step, {"arrays": arrays | {"progress": text}}
-        )
+        with self._writing():
+            self._orbax.wait()
+        size = sum(x.nbytes for x in jax.tree.leaves((arrays, text)))
+        files.require_space(self._folder, size)
+        with self._writing():
+            # A trial write meets a quota or a lost permission here, and not on orbax's threads.
+            with tempfile.TemporaryFile(dir=self._folder) as trial:
+                trial.write(bytes(size))
+            self._orbax.save_checkpointables_async(
+                progress.step, {"arrays": arrays | {"progress": text}}
+            )
 
     def close(self) -> None:
-        self._orbax.close()
+        with self._writing():
+            self._orbax.close()
+        for name in _ORBAX_LOGGERS:  # After a failure they stay, since the threads are still dying.
+            logging.getLogger(name).removeFilter(_is_no_error)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a failed write as the second.
+            reason = getattr(error, "strerror", None) or str(error).partition(" [")[0]
+            raise UserError(
+                f"Could not write a checkpoint in {self._folder}: {reason}. The one before is "
+                "whole, so the same command resumes once that is mended."
+            ) from error
+
+
+def _is_no_error(record: logging.LogRecord) -> bool:
+    return record.levelno < logging.ERROR
 
 
 def _named(tree: Any) -> dict[str, np.ndarray]:

@@ -8,10 +8,8 @@ from jaxtyping import Float
 
 from ascjax.config import Config
 from ascjax.data import segments, silence
-from ascjax.data.dataset import (
-    audio_clips,
-    label_indices,
-)
+from ascjax.data.coverage import window_labels
+from ascjax.data.dataset import audio_clips, label_indices
 from ascjax.data.loader import Order, balancing_weights, capped_weights
 from ascjax.data.recording import BadAudioError
 from ascjax.data.responses import read_responses
@@ -32,6 +30,13 @@ def silent_classes(data: Prepared) -> set[str]:
     return set(shares.index[shares >= 0.5])
 
 
+def shortest_class_seconds(data: Prepared) -> float:
+    """The median length of the training clips, in the class where that is least."""
+    clips = data.part("train")
+    seconds = pd.Series(data.store.spans[data.store.bounds[clips.index + 1] - 1, 1], clips.index)
+    return float(seconds.groupby(clips["label"]).median().min())
+
+
 def _is_worth_learning(data: Prepared, chosen: np.ndarray, owners: np.ndarray) -> np.ndarray:
     activities = data.store.activities[chosen]
     has_sound = silence.voters(activities, owners) & (activities != silence.SILENT)
@@ -47,6 +52,12 @@ def training_examples(data: Prepared, config: Config, teacher: Classifier | None
     if config.train.skip_silence:
         is_kept = _is_worth_learning(data, chosen, owners)
         chosen, owners = chosen[is_kept], owners[is_kept]
+    multi_label = config.train.multi_label
+    listed = clips[["label"]] if data.ignores_overlaps else clips
+    labels = window_labels(listed, data.labels, multi_label, owners, data.store.spans[chosen])
+    if not multi_label:  # A window that a shorter span has taken is learned from that span's clip.
+        is_own = labels[:, 0] == label_indices(clips, data.labels, multi_label)[owners, 0]
+        chosen, owners, labels = chosen[is_own], owners[is_own], labels[is_own]
     device, takes_response = config.augment.impulse_response_device, np.ones(len(clips), bool)
     if device and "device" in clips:
         takes_response = (clips["device"].str.lower() == device.lower()).to_numpy()
@@ -59,7 +70,7 @@ def training_examples(data: Prepared, config: Config, teacher: Classifier | None
         store=data.store,
         segments=chosen,
         files=pd.factorize(clips["filename"])[0][owners],
-        labels=label_indices(clips, data.labels, config.train.multi_label)[owners],
+        labels=labels,
         classes=len(data.labels),
         takes_response=takes_response[owners],
         teacher=_teacher_targets(teacher, data, config, chosen, owners) if teacher else None,
@@ -69,15 +80,17 @@ def training_examples(data: Prepared, config: Config, teacher: Classifier | None
 def training_order(config: Config, examples: Examples, is_quiet: bool = False) -> Order:
     """A shuffle of the examples, or weighted draws where the config evens them out."""
     settings, count, seed = config.train, len(examples.segments), (config.seed, 0)
+    weights, size = np.ones(count), count
+    if settings.cap_outsized:
+        weights = capped_weights(examples.labels, examples.files)
+        size = round(weights.sum())
+        if weights.min() < 1 and not is_quiet:
+            share = np.mean(weights < 1)
+            say(f"{share:.0%} of the audio is in outsized files or classes; drawing it less.")
     if settings.balanced:
-        return Order(count, settings.batch_size, seed, balancing_weights(examples.labels))
-    weights = capped_weights(examples.labels, examples.files)
-    if not settings.cap_outsized or weights.min() == 1:
-        return Order(count, settings.batch_size, seed)
-    if not is_quiet:
-        share = np.mean(weights < 1)
-        say(f"{share:.0%} of the audio is in outsized files or classes; drawing it less.")
-    return Order(count, settings.batch_size, seed, weights, round(weights.sum()))
+        weights = balancing_weights(examples.labels, weights)
+    is_even = np.ptp(weights) < 1e-9 * weights.max()
+    return Order(count, settings.batch_size, seed, None if is_even else weights, size)
 
 
 def epochs_of(config: Config, order: Order) -> int:

@@ -1,14 +1,20 @@
 """From a data set to its store, its split and its labels."""
 
+import contextlib
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
-from ascjax.config import Config
-from ascjax.data import splits
+from ascjax.config import Audio, Config
+from ascjax.data import formats, splits
+from ascjax.data.band import fitted_band
+from ascjax.data.copies import NO_SKETCHES, Sketches, copies_among
 from ascjax.data.dataset import (
     Dataset,
     audio_clips,
@@ -25,26 +31,65 @@ from ascjax.progress import say
 
 @dataclass(frozen=True)
 class Prepared:
-    """`clips` is indexed as the store is, and has `split`, `fingerprint` and `path` columns."""
+    """`clips` is indexed as the store is, and has `split`, `fingerprint` and `path` columns.
+
+    `audio` has the settings that the store was made with, and `giveaways` the formats of files that
+    mark a class. A run that began before format 4 `ignores_overlaps`, and so learns only each
+    span's own labels.
+    """
 
     clips: pd.DataFrame
     store: Store
     labels: tuple[str, ...]
+    audio: Audio
+    giveaways: list[str]
+    ignores_overlaps: bool = False
 
     def part(self, split: str) -> pd.DataFrame:
         return self.clips[self.clips["split"] == split]
+
+
+class Known(NamedTuple):
+    """The clips that a donor or a teacher has learned from."""
+
+    seen: Int[np.ndarray, " marks"] = np.zeros(0, np.int64)
+    sketches: Sketches = NO_SKETCHES
+
+
+def decoded(
+    clips: pd.DataFrame, source: Path, config: Config, cache_root: Path
+) -> tuple[Store, Audio, list[str]]:
+    """The clips' store in the band that suits them, its settings, and any formats that tell."""
+    used = clips[clips["split"] != "unused"]
+    sample = formats.sampled_formats(used[used["split"] != "test"])
+    settings = fitted_band(config.audio, sample, functools.partial(_flags_for_rate, config))
+    store = open_store(audio_clips(clips), source, settings, cache_root)
+    return store, settings, formats.described(formats.giveaways(sample))
+
+
+def _flags_for_rate(config: Config, rate: int) -> str:
+    """At a higher rate, the FFTs may have to grow too, or their lowest mel bands would be empty."""
+    sizes = {name: x for name, x in config.effective().items() if name.endswith("n_fft")}
+    changes = {"audio.sample_rate": rate}
+    for factor in (1, 2, 4, 8, 16):
+        grown = {name: factor * size for name, size in sizes.items() if factor > 1}
+        with contextlib.suppress(UserError):
+            config.override(changes | grown)
+            changes |= grown
+            break
+    return " ".join(f"--config.{name}={value}" for name, value in changes.items())
 
 
 def prepare(
     dataset: Dataset,
     config: Config,
     holdout: str | None,
-    seen_before: np.ndarray,
+    known: Known,
     cache_root: Path,
     skip_bad_files: bool,
     kept_split: Mapping[str, str] | None = None,
 ) -> Prepared:
-    """Decodes and splits the data. `seen_before` has the clips that a donor or teacher knows.
+    """Decodes and splits the data.
 
     `kept_split` has each clip's side in a stored run, whose split today's rule would not repeat.
     """
@@ -64,8 +109,11 @@ def prepare(
     labels_of(clips[clips["split"] != "unused"], multi_label)  # This fails before the slow part.
 
     sources = audio_clips(clips)
-    store = open_store(sources, dataset.source, config.audio, cache_root)
-    clips = clips.assign(fingerprint=store.fingerprints)
+    store, audio, giveaways = decoded(clips, dataset.source, config, cache_root)
+    clips = splits.with_identities(clips, store)
+    is_seen = clips["fingerprint"].isin(known.seen)
+    is_known_copy = clips.index.isin(copies_among(store.sketches, known.sketches))
+    clips = clips.assign(seen=is_seen | is_known_copy)
     bad = clips.iloc[list(store.problems)].query("split != 'unused'")
     refuse_or_skip({sources[i]: store.problems[i] for i in bad.index}, skip_bad_files)
     clips = clips.drop(list(store.problems))
@@ -75,15 +123,17 @@ def prepare(
         clips["split"] = clips["split"].where(clips["split"] != "train", kept)
     elif not (dataset.test_fold or (clips["split"] == "test").any()):
         _say_how_clips_are_grouped(clips)
-    clips = splits.complete_split(
-        clips.assign(seen=clips["fingerprint"].isin(seen_before)),
-        config.train.validation_fraction,
-        dataset.test_fold,
-    )
-    clips = _without_seen_tests(clips.drop(columns="seen"), seen_before)
+    clips = splits.complete_split(clips, config.train.validation_fraction, dataset.test_fold)
+    if kept_split:
+        clips = clips[np.isin(clip_names(clips), list(kept_split)) | ~_is_exact_leak(clips, known)]
+    else:
+        clips = _without_seen_tests(clips, known)
     counts = clips["split"].value_counts()
     say("Clips: " + ", ".join(f"{counts[split]:,} {split}" for split in counts.index) + ".")
-    return Prepared(clips, store, labels_of(clips, multi_label))
+    for text in giveaways:
+        say(f"The files' format may give a class away: {text}.")
+    labels = labels_of(clips, multi_label)
+    return Prepared(clips.drop(columns="seen"), store, labels, audio, giveaways, bool(kept_split))
 
 
 def _say_how_clips_are_grouped(clips: pd.DataFrame) -> None:
@@ -98,8 +148,10 @@ def _say_how_clips_are_grouped(clips: pd.DataFrame) -> None:
 
 def require_single_labels(clips: pd.DataFrame) -> None:
     if several := [text for text in clips["label"].unique() if len(split_labels(text, True)) > 1]:
+        first = clips[clips["label"] == several[0]].head(1)
         raise UserError(
-            f"Some clips have several labels: {listing(map(repr, several), 3)}. Set "
+            f"Some clips, such as {clip_names(first)[0]}, have several labels: "
+            f"{listing(map(repr, several), 3)}. Set "
             "--config.train.multi_label=true, or take the ; or | out of these classes' names."
         )
 
@@ -116,10 +168,16 @@ def labels_of(clips: pd.DataFrame, multi_label: bool) -> tuple[str, ...]:
     return labels
 
 
-def _without_seen_tests(clips: pd.DataFrame, seen_before: np.ndarray) -> pd.DataFrame:
+def _is_exact_leak(clips: pd.DataFrame, known: Known) -> pd.Series:
     is_test = clips["split"] == "test"
-    known = np.concatenate([seen_before, clips["fingerprint"][~is_test]])
-    leaked = is_test & clips["fingerprint"].isin(known)
+    return is_test & clips["fingerprint"].isin(np.r_[known.seen, clips["fingerprint"][~is_test]])
+
+
+def _without_seen_tests(clips: pd.DataFrame, known: Known) -> pd.DataFrame:
+    is_test = clips["split"] == "test"
+    is_copy = clips["seen"] | clips["copy_set"].isin(clips["copy_set"][~is_test])
+    is_copy &= ~splits.are_from_new_devices(clips, clips[~is_test].get("device", ()))
+    leaked = _is_exact_leak(clips, known) | (is_test & is_copy)
     cause = "the model would learn from the same audio, here or through init_from or a teacher"
     if leaked.sum() == is_test.sum():
         raise UserError(f"No test clip is left to score: {cause}. Test on other recordings.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from ascjax import components, files
 from ascjax.config import Config
+from ascjax.data.copies import NO_SKETCHES, Sketches
 from ascjax.data.layouts import Data, load_dataset
 from ascjax.data.splits import location_fingerprints, with_familiarity
 from ascjax.evaluation.metrics import metrics_of, overall
@@ -30,6 +32,7 @@ from ascjax.training.checkpoints import Checkpoints, Progress
 from ascjax.training.examples import (
     epochs_of,
     impulse_responses,
+    shortest_class_seconds,
     silent_classes,
     training_examples,
     training_order,
@@ -37,7 +40,7 @@ from ascjax.training.examples import (
 from ascjax.training.familiarity import familiar_of
 from ascjax.training.feed import Feed
 from ascjax.training.loop import Job, run_loop
-from ascjax.training.prepare import Prepared, prepare
+from ascjax.training.prepare import Known, Prepared, prepare
 from ascjax.training.range_test import run_range_test
 from ascjax.training.scoring import score_split, validation_temperature
 from ascjax.training.step import Constants, learner_of, programs, starting_state
@@ -74,30 +77,41 @@ def train(
     components.forget_traces()
     config = recipe(config)
     dataset = load_dataset(data)
-    folder = Path(workdir or default_workdir(config.name, dataset.name, holdout)).expanduser()
+    folder = files.local_path(workdir or default_workdir(config.name, dataset.name, holdout))
     cache_root = files.cache_root(cache_dir)
     cache_compilations(cache_root)
-    runtime.devices_for(config.train.batch_size)  # These refuse before the slow part.
+    # These refuse before the slow part.
+    runtime.devices_for(config.train.batch_size, config.trains_on_summaries)
     transfer.check_parts(config.network(), config.train)
     with folders.locked(folder) if hosts.is_writer() else contextlib.nullcontext():
         config = folders.continued(folder, config)
         settings, responses = config.train, impulse_responses(config)
-        donor = transfer.load_donor(settings.init_from, cache_root) if settings.init_from else None
+        donor = None
+        if settings.init_from:
+            donor = transfer.load_donor(settings.init_from, cache_root, folders.revision(folder))
         teacher = (
             load(settings.teacher.split(","), cache_dir=cache_root) if settings.teacher else None
         )
-        inherited = [np.zeros(0, np.int64)] + [source.seen for source in (donor, teacher) if source]
-        seen = np.concatenate(inherited)
+        known = _known([*[donor] * bool(donor), *(teacher.members if teacher else ())])
         kept = folders.kept_split(folder)
-        prepared = prepare(dataset, config, holdout, seen, cache_root, skip_bad_files, kept)
+        prepared = prepare(dataset, config, holdout, known, cache_root, skip_bad_files, kept)
         if hosts.is_writer():
-            folders.claim(folder, config, prepared.clips)
+            folders.claim(folder, config, prepared.clips, donor.revision if donor else None)
         if hosts.any_host(hosts.is_writer() and folders.is_finished(folder)):
             say(f"{folder} holds this run, finished. Give another --workdir to train again.")
             return files.read_json(folder / "metrics.json")
+        config = dataclasses.replace(config, audio=prepared.audio)
         variables, progress = _fit(config, prepared, folder, donor, teacher, responses, on_epoch)
-        model = _model(config, prepared, variables, seen, donor.devices if donor else ())
+        model = _model(config, prepared, variables, known, donor)
         return _finish(model, prepared, progress, folder)
+
+
+def _known(sources: list[Any]) -> Known:
+    """Everything that some models or donors have learned from."""
+    return Known(
+        np.concatenate([Known().seen, *(x.seen for x in sources)]),
+        functools.reduce(Sketches.joined, (x.sketches for x in sources), NO_SKETCHES),
+    )
 
 
 def _fit(
@@ -170,17 +184,25 @@ def _model(
     config: Config,
     data: Prepared,
     variables: Variables,
-    seen: np.ndarray,
-    devices: tuple[str, ...],
+    known: Known,
+    donor: transfer.Donor | None,
 ) -> SavedModel:
     used = data.clips[data.clips["split"] != "test"]  # Validation clips shape the model too.
+    marks, devices = (
+        [used["fingerprint"], location_fingerprints(used)],
+        donor.devices if donor else (),
+    )
     model = SavedModel(
         config=config,
         labels=data.labels,
         variables=as_stored(variables, config),
-        seen=np.unique(np.concatenate([seen, used["fingerprint"], location_fingerprints(used)])),
+        seen=np.unique(np.concatenate([known.seen, *marks])),
         devices=tuple(sorted({*devices, *data.part("train").get("device", ())})),
         knows_silence=bool(silent_classes(data)),
+        clip_seconds=shortest_class_seconds(data),
+        hears_brief_sounds=config.train.multi_label,
+        sketches=known.sketches.joined(data.store.sketches.of(used.index.to_numpy())),
+        weights_revision=donor.revision if donor else None,
     )
     if config.train.calibrate:
         model = dataclasses.replace(model, temperature=validation_temperature(model, data))
@@ -193,6 +215,7 @@ def _finish(model: SavedModel, data: Prepared, progress: Progress, folder: Path)
     scores = dataclasses.replace(scores, clips=clips, trained_devices=model.devices)
     metrics = metrics_of(scores) | {
         "train_segments_per_second": progress.timed_segments / progress.timed_seconds,
+        "giveaways": data.giveaways,
         "train_seconds": progress.timed_seconds,
         "parameters": parameter_count(model.variables),
         "epoch": progress.best_epoch or len(progress.history),

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ascjax.data.dataset import label_indices, one_hot
+from ascjax.data.coverage import window_labels
+from ascjax.data.dataset import one_hot
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.evaluation.scores import Scores, scores_of
 from ascjax.inference.engine import Results
@@ -35,5 +36,5 @@ def validation_temperature(model: SavedModel, data: Prepared) -> float:
     clips, multi_label = data.part("validation"), model.config.train.multi_label
     segments, owners = data.store.voters_of(clips.index.to_numpy())
     logits = model.engine().results_of(data.store, segments, lambda x: x.logits)
-    targets = one_hot(label_indices(clips, data.labels, multi_label), len(data.labels))
-    return fit_temperature(logits, targets[owners], multi_label)
+    labels = window_labels(clips, data.labels, multi_label, owners, data.store.spans[segments])
+    return fit_temperature(logits, one_hot(labels, len(data.labels)), multi_label)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ascjax.config import Train
+from ascjax.data.copies import NO_SKETCHES, Sketches
 from ascjax.errors import UserError, listing
 from ascjax.inference.audioset_model import named_model
 from ascjax.models.adapter import is_within
@@ -16,6 +18,8 @@ from ascjax.models.network import Network, Variables, Weights
 from ascjax.progress import say
 
 HUB_PREFIX = "hf:"
+# The commits that the shipped recipes were run with, so that a new upload cannot change them.
+_PINNED = {"timm/resnext50_32x4d.a1h_in1k": "cc736cb0940158d05966023116d90fca4c38dae3"}
 
 
 @dataclass(frozen=True)
@@ -31,26 +35,35 @@ class Donor:
     labels: tuple[str, ...] = ()
     seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     devices: tuple[str, ...] = ()
+    sketches: Sketches = NO_SKETCHES
+    revision: str | None = None
 
 
-def load_donor(source: str, cache_root: Path) -> Donor:
-    """Reads a run, `yamnet`, a `.safetensors` file or its folder, or `hf:OWNER/NAME`."""
+def load_donor(source: str, cache_root: Path, revision: str | None = None) -> Donor:
+    """Reads a run, `yamnet`, a `.safetensors` file or its folder, or `hf:OWNER/NAME[@REVISION]`.
+
+    `revision` is the commit that a run began with, if it is being resumed.
+    """
     if source.startswith(HUB_PREFIX):
-        return Donor(source, foreign=_tensors(download(source.removeprefix(HUB_PREFIX))))
+        repository, _, named = source.removeprefix(HUB_PREFIX).partition("@")
+        path = download(repository, revision or named or _PINNED.get(repository))
+        # The hub keeps each file in a folder that is named after its commit.
+        return Donor(source, foreign=_tensors(path), revision=path.parent.name)
     if source.endswith(".safetensors"):
         return Donor(source, foreign=_tensors(Path(source).expanduser()))
     if (path := Path(source, "model.safetensors").expanduser()).is_file():
         return Donor(source, foreign=_tensors(path))
     model = named_model(source, cache_root)
     weights = flatten_dict(model.variables)
-    return Donor(source, weights, labels=model.labels, seen=model.seen, devices=model.devices)
+    kept: Any = {name: getattr(model, name) for name in ("labels", "seen", "devices", "sketches")}
+    return Donor(source, weights, revision=model.weights_revision, **kept)
 
 
-def download(repository: str) -> Path:
+def download(repository: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, "model.safetensors"))
+        return Path(hf_hub_download(repository, "model.safetensors", revision=revision))
     except Exception as error:  # The hub's errors share no base class across its versions.
         raise UserError(
             f"Could not download {repository} from Hugging Face ({type(error).__name__}). Fetch "

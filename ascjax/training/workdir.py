@@ -16,11 +16,11 @@ from ascjax.config import Config, stored
 from ascjax.data.dataset import clip_names, identity_columns
 from ascjax.errors import UserError, listing
 
-_SPLIT_RULE = 2
+_SPLIT_RULE = 3
 
 _OUTPUTS = (
     "config.json clips.json split.csv range_test.json history.jsonl tensorboard checkpoints "
-    "model predictions.csv scores.npz report.html metrics.json"
+    "model predictions.csv scores.npz report.html report-clips metrics.json"
 ).split()
 # These change how a run is carried out, and not what it learns.
 _FREE_TO_CHANGE = (
@@ -70,7 +70,7 @@ def continued(folder: Path, config: Config) -> Config:
         return _for_a_new_run(config)
     if version > stored.FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}. Upgrade ascjax to continue it.")
-    if _read(folder / "run.json").keys() - {"format_version", "split_rule"}:
+    if _read(folder / "run.json").keys() - {"format_version", "split_rule", "weights_revision"}:
         outputs.require_absent(folder, ["run.json"])  # It is another tool's.
     if not is_finished(folder):
         outputs.claim_file(folder / "report.html", "report")
@@ -90,6 +90,12 @@ def _for_a_new_run(config: Config) -> Config:
             f"The {config.model.architecture} network is retired: its runs resume, and its models "
             f"load and can be fine-tuned. For a new run, set model.architecture={successor}."
         )
+    for theirs, ours in config.augment._shadowed():
+        name = min(theirs.settings.keys() & ours.settings)
+        raise UserError(
+            f"The augmentations {theirs.name!r} and {ours.name!r} both have the setting "
+            f"augment.{name}. Rename yours, for instance to {theirs.name}_{name}."
+        )
     return config
 
 
@@ -102,6 +108,11 @@ def kept_split(folder: Path) -> dict[str, str] | None:
     return {name: split for name, _, split, _ in _read(folder / "clips.json")}
 
 
+def revision(folder: Path) -> str | None:
+    """The commit of the Hugging Face weights that the run began with."""
+    return _read(folder / "run.json").get("weights_revision") if _has_results(folder) else None
+
+
 def _read(path: Path) -> Any:
     try:
         return files.read_json(path)
@@ -111,7 +122,7 @@ def _read(path: Path) -> Any:
         ) from None
 
 
-def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
+def claim(folder: Path, config: Config, clips: pd.DataFrame, revision: str | None = None) -> None:
     """Records the config and the clips, after checking them against any that are there."""
     rows = clips.assign(filename=clip_names(clips))[_CLIP_COLUMNS].to_numpy().tolist()
     if (folder / "clips.json").is_file():
@@ -123,9 +134,8 @@ def claim(folder: Path, config: Config, clips: pd.DataFrame) -> None:
     for name in _OUTPUTS:  # Any that are here are from a run that never reached a checkpoint.
         path = folder / name
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    files.write_json(
-        folder / "run.json", {"format_version": stored.FORMAT_VERSION, "split_rule": _SPLIT_RULE}
-    )
+    record = {"format_version": stored.FORMAT_VERSION, "split_rule": _SPLIT_RULE}
+    files.write_json(folder / "run.json", record | {"weights_revision": revision})
     files.write_json(folder / "config.json", stored.to_stored(config))
     with files.replacing(folder / "split.csv") as file:
         table = identity_columns(clips).join(clips[["label", "split"]])
@@ -152,7 +162,10 @@ def _config_differences(folder: Path, config: Config) -> list[str]:
     ]
     if not (differences or stored.has_same_code(config, record)):
         return ["the code of its network or its views has been edited"]
-    return differences
+    return differences or [
+        f"the code of the augmentation {name!r} has been edited"
+        for name in stored.edited_augmentations(config, record)
+    ]
 
 
 def _data_difference(old_rows: list[list[Any]], new_rows: list[list[Any]]) -> str:

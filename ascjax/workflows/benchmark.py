@@ -71,6 +71,10 @@ class BareStep:
         )
         return losses
 
+    def compiled(self) -> jax.stages.Compiled:
+        arguments = self._state, self._batches, self._constants, np.int32(0)
+        return self._steps.lower(*arguments).compile()
+
     def memory(self) -> int:
         return step_bytes(self._learner, self._state, self._batches, self._constants)
 

@@ -9,9 +9,9 @@ import pandas as pd
 
 from ascjax import files, outputs
 from ascjax.config import Config
-from ascjax.data.dataset import Dataset, split_labels
+from ascjax.data.dataset import Dataset, clip_names, split_labels
 from ascjax.data.layouts import Data, load_dataset
-from ascjax.data.splits import find_column, fold_numbers, given_split, group_ids
+from ascjax.data.splits import find_column, fold_numbers, given_split, group_ids, with_identities
 from ascjax.errors import UserError, listing
 from ascjax.evaluation import tables
 from ascjax.evaluation.metrics import metrics_of
@@ -21,8 +21,9 @@ from ascjax.evaluation.suspects import save_suspects
 from ascjax.machine import hosts
 from ascjax.progress import say
 from ascjax.recipes import recipe
-from ascjax.training.prepare import labels_of
+from ascjax.training.prepare import decoded, labels_of
 from ascjax.training.run import default_workdir, train
+from ascjax.training.workdir import kept_split
 from ascjax.workflows.series import folder_names, numbered
 
 MAX_FOLDS = 200
@@ -46,12 +47,15 @@ def crossval(
         raise UserError("Cross-validation takes either --folds=5, or a column such as --by=city.")
     config, dataset = recipe(config), load_dataset(data)
     dataset.require_labels()
-    if folds is not None:
-        dataset = _with_folds(dataset, folds)
-    column = find_column(dataset.clips, by or "fold")
+    column = "fold" if by is None else find_column(dataset.clips, by)
     kind = f"by-{column}" if by else f"{folds}-folds"
-    folder = Path(workdir or default_workdir(config.name, dataset.name, kind)).expanduser()
+    folder = files.local_path(workdir or default_workdir(config.name, dataset.name, kind))
     outputs.claim_folder(folder, f"a cross-validation by {column}")
+    if folds is not None:
+        dataset = dataclasses.replace(dataset, clips=_used(dataset).reset_index(drop=True))
+        _require_enough(dataset.clips, folds)  # This refuses before the slow part.
+        copy_sets = _identified(dataset, config, cache_dir)["copy_set"]
+        dataset = _with_folds(dataset, copy_sets, folds, folder)
     spellings = {value.casefold(): value for value in sorted(set(dataset.clips[column]) - {""})}
     values = sorted(spellings.values(), key=lambda x: x.zfill(12) if x.isdigit() else x)
     if not 2 <= len(values) <= MAX_FOLDS:
@@ -73,13 +77,15 @@ def crossval(
         )
     scores = concatenate([load_scores(run) for run in runs.values()])
     metrics = metrics_of(scores) | {"by": column, "folds": results}
+    metrics["giveaways"] = max((x.get("giveaways", []) for x in results.values()), key=len)
     if hosts.is_writer():
         table = fold_table(metrics)
         rows = [{column: value, **_flat(fold)} for value, fold in results.items()]
         table.save(folder / "crossval", rows)
         save_scores(scores, folder)
         title = f"{config.name} on {dataset.name}, by {column}"
-        save_suspects(scores, folder / "suspects.csv")
+        clips = _identified(dataset, config, cache_dir)
+        save_suspects(scores, clips[clips[column] != ""], folder / "suspects.csv")
         write_report(folder, title, scores, metrics, leading=[table], shows_suspects=True)
         files.write_json(folder / "metrics.json", metrics)
         say(
@@ -88,11 +94,39 @@ def crossval(
     return metrics
 
 
-def _with_folds(dataset: Dataset, count: int) -> Dataset:
-    clips = dataset.clips.query("split != 'unused'") if "split" in dataset.clips else dataset.clips
+def _used(dataset: Dataset) -> pd.DataFrame:
+    return dataset.clips.query("split != 'unused'") if "split" in dataset.clips else dataset.clips
+
+
+def _identified(dataset: Dataset, config: Config, cache_dir: files.PathLike | None) -> pd.DataFrame:
+    """The clips, with what tells their copies. The folds' runs find this store already built."""
+    clips = dataset.clips.assign(path=dataset.paths(), split="train")
+    store, *_ = decoded(clips, dataset.source, config, files.cache_root(cache_dir))
+    return with_identities(clips, store).drop(columns="split")
+
+
+def _require_enough(clips: pd.DataFrame, count: int) -> None:
     if not 2 <= count <= (groups := group_ids(clips).max() + 1):
         raise UserError(f"The data has {groups} recordings, so it takes from 2 to {groups} folds.")
-    folds = fold_numbers(clips, count)
+
+
+def _folds(clips: pd.DataFrame, count: int, folder: Path) -> np.ndarray:
+    """A fold that an earlier release began keeps its clips, and the others share out the rest."""
+    folds, names, unbegun = np.full(len(clips), -1), clip_names(clips), []
+    for fold in range(count):
+        if kept := kept_split(folder / str(fold + 1)):
+            folds[(folds < 0) & [kept.get(name, "test") == "test" for name in names]] = fold
+        else:
+            unbegun.append(fold)
+    if (is_left := folds < 0).any():
+        folds[is_left] = np.array(unbegun or [0])[fold_numbers(clips[is_left], len(unbegun) or 1)]
+    return folds
+
+
+def _with_folds(dataset: Dataset, copy_sets: pd.Series, count: int, folder: Path) -> Dataset:
+    clips = dataset.clips
+    _require_enough(clips.assign(copy_set=copy_sets), count)
+    folds = _folds(clips.assign(copy_set=copy_sets), count, folder)
     spread = pd.Series(folds, clips.index).groupby(clips["label"]).nunique()
     if not dataset.multi_label and (
         lone := [x for x in spread.index[spread < 2] if len(split_labels(x, True)) < 2]
@@ -101,7 +135,7 @@ def _with_folds(dataset: Dataset, count: int) -> Dataset:
             f"These classes have one recording, which cannot both train and test: {listing(lone)}. "
             "Add recordings, or leave them out."
         )
-    clips = clips.assign(fold=(folds + 1).astype(str)).reset_index(drop=True)
+    clips = clips.assign(fold=(folds + 1).astype(str))
     return dataclasses.replace(dataset, clips=clips)
 
 
@@ -118,5 +152,9 @@ def fold_table(metrics: dict[str, Any]) -> tables.Table:
     )
     note = f"Clip accuracy over folds: mean {mean}, standard deviation {spread}."
     for value, fold in metrics["folds"].items():
-        note += f" {value}: {text}" if (text := tables.caveats(fold | {"no_answer": 0})) else ""
+        note += (
+            f" {value}: {text}"
+            if (text := tables.caveats(fold | {"no_answer": 0, "giveaways": []}))
+            else ""
+        )
     return tables.Table("Held-out folds", table.header, table.rows, note)

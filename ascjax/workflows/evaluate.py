@@ -1,14 +1,17 @@
 """Scores saved models on clips that none of them has learned from."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from jaxtyping import Bool
 
 from ascjax import files, outputs
 from ascjax.data import splits
+from ascjax.data.copies import Sketches, copies_among, of_clips
 from ascjax.data.dataset import Dataset, audio_clips, label_indices
 from ascjax.data.layouts import Data, load_dataset
 from ascjax.data.recording import BadAudioError
@@ -41,32 +44,44 @@ def score(
         clips = clips[clips["split"] == "test"]
     label_indices(clips, classifier.labels, classifier.multi_label)  # This refuses unknown labels.
     sources, known = audio_clips(clips), set(classifier.seen.tolist())
-    bad, prints, predictions = {}, [], []
+    bad, identities, predictions = {}, [], []
     answers = classifier.answers(sources, 0, "Scoring", known)
-    for source, (fingerprint, result) in zip(sources, answers, strict=True):
+    for source, (identity, result) in zip(sources, answers, strict=True):
         if isinstance(result, BadAudioError):
             bad[source] = result
             continue
-        prints.append(fingerprint)
-        if result is not None:
-            predictions.append(replace(result, embedding=result.embedding[:0].copy()))
+        identities.append(identity)
+        predictions.append(result and replace(result, embedding=result.embedding[:0].copy()))
     refuse_or_skip(bad, skip_bad_files)
-    clips = clips[[source not in bad for source in sources]].assign(fingerprint=prints)
-    if clips.empty:
+    if not identities:
         raise UserError(f"None of the clips to score in {dataset.source} can be read.")
-    seen = clips["fingerprint"].isin(classifier.seen)
+    clips = clips[[source not in bad for source in sources]]
+    clips = clips.assign(fingerprint=[x.fingerprint for x in identities])
+    seen = are_seen(classifier, clips, of_clips(x.codes for x in identities))
     if seen.all():
         raise AllSeenError(
-            f"A model has trained on each of these {len(clips):,} clips, so scoring them would "
-            "not be a test. Use other recordings, or the --holdout that it was trained with. For "
-            "cross-validation models, the out-of-fold results are in the crossval's workdir."
+            f"A model has trained on each of these {len(clips):,} clips or on its copy, so scoring "
+            "them would not be a test. Use other recordings, or the --holdout that it was trained "
+            "with. For cross-validation models, the out-of-fold results are in their workdir."
         )
     if seen.any():
-        say(f"Left out {seen.sum():,} clips that a model trained on; scoring {(~seen).sum():,}.")
+        counts = f"{seen.sum():,} clips that a model trained on, or their copies"
+        say(f"Left out {counts}; scoring {(~seen).sum():,}.")
     familiar = np.concatenate([classifier.seen, splits.location_fingerprints(clips[seen])])
     clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), familiar)
-    devices = tuple(sorted({device for x in classifier.members for device in x.devices}))
-    return replace(scores_of(clips, predictions), trained_devices=devices), int(seen.sum())
+    scores = scores_of(clips, list(itertools.compress(predictions, ~seen)))
+    return replace(scores, trained_devices=classifier.devices), int(seen.sum())
+
+
+def are_seen(
+    classifier: Classifier, clips: pd.DataFrame, sketches: Sketches
+) -> Bool[np.ndarray, " clips"]:
+    """Whether a member has learned from each clip, or from a copy of it."""
+    is_copy = np.zeros(len(clips), bool)
+    for member in classifier.members:
+        is_copy[copies_among(sketches, member.sketches)] = True
+    is_copy &= ~splits.are_from_new_devices(clips, classifier.devices)
+    return is_copy | np.isin(clips["fingerprint"], classifier.seen)
 
 
 def evaluate(
@@ -85,7 +100,7 @@ def evaluate(
     With `robustness`, the clips are also scored at other levels and bandwidths, as MP3s, and
     through simulated microphones. A folder of responses, as `microphones`, adds real ones.
     """
-    folder = Path(output).expanduser() if output else None
+    folder = files.local_path(output) if output else None
     classifier = model if isinstance(model, Classifier) else load(model)
     classifier = Classifier(classifier.members, without) if without else classifier
     dataset = load_dataset(data)

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,8 +19,11 @@ from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.tables import percent
 from ascjax.inference.classifier import Classifier
 from ascjax.progress import say
+from ascjax.workflows.evaluate import are_seen
 
-MOST_LOSS = 0.01  # This is the share of clips that rounding may cost.
+# Rounding may cost these shares of the clips and of their windows, and may change whether this
+# share of the windows counts as familiar.
+MOST_LOSS, MOST_WINDOW_LOSS, MOST_REJUDGED = 0.01, 0.02, 0.03
 
 _CALIBRATION_SEGMENTS, _BATCH = 512, 16
 
@@ -34,11 +38,12 @@ def quantizer(
     dataset = load_dataset(data)
     dataset.require_labels()
     clips = splits.given_split(dataset, holdout).assign(path=dataset.paths())
-    audio = classifier.members[0].config.audio
+    audio = replace(classifier.members[0].config.audio, max_frequency=None)  # The export cuts it.
     store = open_store(audio_clips(clips), dataset.source, audio, cache_root)
     is_read = np.diff(store.bounds) > 0
     is_test = (clips["split"] == "test").to_numpy()
-    is_scored = is_read & (is_test | ~is_test.any()) & ~np.isin(store.fingerprints, classifier.seen)
+    is_seen = are_seen(classifier, clips.assign(fingerprint=store.fingerprints), store.sketches)
+    is_scored = is_read & (is_test | ~is_test.any()) & ~is_seen
     if not is_scored.any():
         raise UserError("The model has trained on all of --data. Add clips to score the export on.")
     others = is_read & ~is_scored
@@ -48,23 +53,36 @@ def quantizer(
     indices = label_indices(clips[is_scored], classifier.labels, classifier.multi_label)
     targets = one_hot(indices, len(classifier.labels))
 
-    def accuracy(content: bytes) -> float:
+    def outcomes(content: bytes) -> tuple[float, float, np.ndarray]:
+        """The accuracy on clips and on windows, and which windows are unfamiliar."""
         import onnxruntime
 
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        windows = [session.run(["probabilities"], x)[0] for x in _batches(store, segments)]
-        sums = np.add.reduceat(np.concatenate(windows), np.flatnonzero(np.diff(owners, prepend=-1)))
-        return float(hits(sums, targets).mean())
+        batches = [session.run(None, x) for x in _batches(store, segments)]
+        windows, *scores = map(np.concatenate, zip(*batches, strict=True))
+        sums = np.add.reduceat(windows, np.flatnonzero(np.diff(owners, prepend=-1)))
+        is_unfamiliar = scores[0] > 1 if scores else np.zeros(len(windows), bool)
+        return hits(sums, targets).mean(), hits(windows, targets[owners]).mean(), is_unfamiliar
 
     def convert(content: bytes) -> bytes:
-        rounded = _in_8_bits(content, _batches(store, calibration))
-        before, after = accuracy(content), accuracy(rounded)
+        from ascjax.tracing.onnx_constants import shrunk
+
+        rounded = shrunk(_in_8_bits(content, _batches(store, calibration)))
+        before, after = outcomes(content), outcomes(rounded)
+        changes = before[0] - after[0], before[1] - after[1], np.mean(before[2] != after[2])
         scores = (
-            f"{percent(after)} of {len(targets):,} clips in int8, and {percent(before)} in float"
+            f"{percent(after[0])} of {len(targets):,} clips and {percent(after[1])} of their "
+            f"windows in int8, and {percent(before[0])} and {percent(before[1])} in float. It "
+            f"differs on whether {percent(changes[2])} of the windows are familiar"
         )
-        if before - after > MOST_LOSS + 1e-9:
-            raise UserError(f"The export gets {scores}, so it was not written. Drop --int8.")
+        if np.greater(changes, np.add((MOST_LOSS, MOST_WINDOW_LOSS, MOST_REJUDGED), 1e-9)).any():
+            raise UserError(f"The export gets {scores}. So it was not written. Drop --int8.")
         say(f"The export gets {scores}.")
+        if len(targets) < 1 / MOST_LOSS:
+            say(
+                f"{len(targets):,} clips are too few to show a loss of under "
+                f"{100 / len(targets):.0f} points. Check it on {1 / MOST_LOSS:.0f} or more."
+            )
         return rounded
 
     return convert
@@ -86,7 +104,11 @@ def _in_8_bits(content: bytes, batches: Iterator[dict[str, np.ndarray]]) -> byte
     if not names:
         raise UserError("This model has no layer that could run in 8 bits. Drop --int8.")
     reader: Any = SimpleNamespace(get_next=lambda: next(batches, None))
-    options = {"OpTypesToExcludeOutputQuantization": ["MatMul"], "MinimumRealRange": 1e-4}
+    options = {
+        "OpTypesToExcludeOutputQuantization": ["MatMul"],
+        "MinimumRealRange": 1e-4,
+        "ActivationSymmetric": True,  # TensorRT takes no zero point but 0.
+    }
     with tempfile.TemporaryDirectory() as scratch:
         source, result = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
         source.write_bytes(content)

@@ -62,7 +62,7 @@ def run_study(
     seeds = list(dict.fromkeys(study.seeds if seeds is None else seeds))
     if not (study.variants and seeds) or "seed" in changes:
         raise UserError("A study needs variants and seeds. Choose seeds with --seeds=0,1,2.")
-    folder = Path(workdir or default_workdir(study.name, dataset.name, holdout)).expanduser()
+    folder = files.local_path(workdir or default_workdir(study.name, dataset.name, holdout))
     outputs.claim_folder(folder, f"the study {study.name}")
     configs = _configs(study.variants, changes)
     homes = folder_names(folder, [variant.name for variant in study.variants])

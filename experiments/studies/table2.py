@@ -17,19 +17,19 @@ def get_config() -> Study:
             Variant(
                 "Time mask",
                 "waveform",
-                NONE | {"augment.time_mask": 0.5},
+                NONE | {"augment.time_mask": 1.0},
                 published=(0.6176, 1.161),
             ),
             Variant(
                 "Pitch shift",
                 "waveform",
-                NONE | {"augment.pitch_shift": 0.5},
+                NONE | {"augment.pitch_shift": 1.0},
                 published=(0.5925, 1.164),
             ),
             Variant(
                 "Time stretch",
                 "waveform",
-                NONE | {"augment.time_stretch": 0.5},
+                NONE | {"augment.time_stretch": 1.0},
                 published=(0.6132, 1.206),
             ),
             Variant(
@@ -41,7 +41,7 @@ def get_config() -> Study:
             Variant(
                 "Gaussian noise",
                 "waveform",
-                NONE | {"augment.noise": 0.5},
+                NONE | {"augment.noise": 1.0},
                 published=(0.5804, 1.182),
             ),
             Variant("Mixup and time shift", "waveform", published=(0.6419, 1.066)),

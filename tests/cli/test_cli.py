@@ -45,6 +45,7 @@ def test_help_loads_no_jax():
         ("predict --model=nowhere a.wav", "There is no model in nowhere"),
         ("predict --model=x --by=city a.wav", "does not take --by"),
         ("evaluate --model=a --model=b --data=x", "takes --model once"),
+        ("--config=fusion --workdir=gs://bucket/run", "is an address"),
         ("fetch tau2020", "Did you mean"),
     ],
 )
@@ -67,7 +68,8 @@ def test_odd_file_names_and_a_failed_prediction_spoil_no_output(trained, tmp_pat
 
 def test_the_demo_says_that_it_is_one(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert cli("--config=spectrogram", *flags(small("spectrogram") | {"train.epochs": 2})) == 0
+    changes = {"train.epochs": 2, "audio.max_frequency": None}  # The birds lie above 4 kHz.
+    assert cli("--config=spectrogram", *flags(small("spectrogram") | changes)) == 0
     output = capsys.readouterr()
     assert "synthetic" in output.out and "--data=FOLDER" in output.err
     metrics = json.loads((tmp_path / "runs/demo-spectrogram/metrics.json").read_text())
@@ -187,7 +189,7 @@ def test_check_finds_each_fault(tmp_path):
     assert cli("check", f"--data={data}", "--holdout=location=lyon-003", f"--output={output}") == 1
     report = json.loads(output.read_text())
     assert [len(found) for found in report["errors"].values()] == [1, 1]
-    assert [len(found) for found in report["warnings"].values()] == [1, 1, 1, 2]
+    assert [len(found) for found in report["warnings"].values()] == [1, 1, 1, 2, 0]
     assert report["by"]["city"]["milan"] == pytest.approx({"clips": 24, "hours": 24 * 0.72 / 3600})
 
 
@@ -272,3 +274,14 @@ def test_help_has_defaults_and_examples_and_a_bad_choice_lists_the_good_ones(cap
     assert shown.endswith(f"ascjax {ascjax.__version__}\n")
     assert cli("describe", "--config=fusion", "--config.model.fusion=mean") == 1
     assert "Choose from: sum, concat, mfb." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("a.json", '"low",', '"mid",'), ("a.csv", "v,low", "v,")]
+)
+def test_a_corrected_prediction_is_kept(trained, tmp_path, name, old, new):
+    clip, path = write(tmp_path / "a.wav", tone(300)), tmp_path / name
+    command = "predict", f"--model={trained}", clip, f"--output={path}"
+    assert cli(*command) == cli(*command) == 0 and old in path.read_text()
+    path.write_text(corrected := path.read_text().replace(old, new))
+    assert cli(*command) == 1 and path.read_text() == corrected

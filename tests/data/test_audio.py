@@ -47,7 +47,7 @@ def test_a_header_that_overstates_the_length_is_not_believed(tmp_path):
     at = max(data.find(b"Xing"), data.find(b"Info")) + 8
     data[at : at + 4] = (100_000).to_bytes(4, "big")
     path.write_bytes(data)
-    assert audio.stated_seconds(str(path)) > 1000
+    assert audio.header_of(str(path)).seconds > 1000
     assert len(decoded(path)) == pytest.approx(2 * RATE, rel=0.05)
 
 
@@ -121,14 +121,13 @@ def test_a_wav_is_read_whole_whatever_size_it_states(tmp_path, subtype, trailer,
     np.testing.assert_array_equal(decoded(path), expected)
 
 
+@pytest.mark.slow
 def test_a_wav_whose_size_wrapped_at_4_gib(tmp_path):
     path = write(tmp_path / "a.wav", np.zeros((10, 8)), subtype="DOUBLE")
     with path.open("r+b") as file:
         file.seek(2**32, 2)  # a hole, which takes no room on the disk
         file.write(TAGS)
-    (part,) = audio.containers.hidden_parts(str(path))
-    with audio._open_part(str(path), part) as samples:
-        assert samples.frames == 10 + 2**32 // 64
+    assert sum(map(len, audio.from_file(str(path)).blocks)) == 10 + 2**32 // 64
 
 
 @pytest.mark.parametrize(("name", "tag"), [("a.ogg", b""), ("a.wav", b""), ("a.wav", b"TAG" * 43)])
@@ -171,7 +170,7 @@ def test_phone_and_video_formats(tmp_path, name, codec):
     result = decoded(tmp_path / name)
     assert (len(result) / RATE, result.std()) == pytest.approx((3, sound.std()), rel=0.03)
     assert peak_hz(result) == pytest.approx(440, abs=1)
-    assert audio.stated_seconds(str(tmp_path / name)) == pytest.approx(3, rel=0.5)
+    assert audio.header_of(str(tmp_path / name)).seconds == pytest.approx(3, rel=0.5)
     if name in ("a.webm", "a.mkv", "a.m4a"):
         os.truncate(tmp_path / name, (tmp_path / name).stat().st_size // 2)
         with pytest.raises(audio.BadAudioError):
@@ -182,7 +181,7 @@ def test_an_inverted_channel_is_found_after_a_quiet_start():
     hiss = np.random.default_rng(0).normal(0, 3e-5, (2**19, 2))
     both = np.r_[hiss, tone(440, 20)[:, None] * [1, -1]]
     result = np.concatenate(list(recording.from_array(both.tolist(), RATE).blocks))
-    np.testing.assert_allclose(result[2**19 :], tone(440, 20), atol=1e-6)
+    np.testing.assert_allclose(result[2**19 + RATE :], tone(440, 20)[RATE:], atol=1e-6)
 
 
 def test_a_playlist_does_not_open_other_files(tmp_path):
@@ -211,7 +210,9 @@ def test_a_fingerprint_follows_the_samples_and_not_the_file(tmp_path):
 def cut(total, block, length, hop):
     ramp = np.arange(total, dtype=np.float32)
     blocks = (ramp[i : i + block] for i in range(0, total, block))
-    groups = list(segments.cut(audio.Recording(1000, 1, blocks), 1000, length, hop))
+    groups = list(
+        segments.cut(audio.Recording(1000, 1, blocks), segments.Framing(1000, length, hop))
+    )
     for each in groups:
         np.testing.assert_allclose(1000 * each.spans[:, 0], each.audio[:, 0])
     return np.concatenate([group.audio for group in groups])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ascjax import UserError
+from ascjax.data.download import download
 from ascjax.data.fetch import Archive, catalogue, fetch
 from ascjax.data.layouts import load_dataset
 from ascjax.data.weights import Published, weights_file
@@ -22,6 +23,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         trouble = self.server.troubles.pop(0) if self.server.troubles else None
         start = 0 if trouble == "no ranges" else int(self.headers.get("Range", "bytes=0-")[6:-1])
         body = (self.server.folder / self.path[1:]).read_bytes()[start:]
+        if trouble in (403, 404):
+            return self.send_error(trouble)
+        if trouble in ("page", "short"):
+            body = b"<html>Try later</html>" if trouble == "page" else body[:1000]
+            start *= trouble == "short"
         self.send_response(429 if trouble == "busy" else 206 if start else 200)
         self.send_header("Retry-After", "1")
         self.send_header("Content-Length", "0" if trouble == "busy" else str(len(body)))
@@ -127,3 +133,18 @@ def test_weights_download_once_or_come_from_the_users_folder(site, tmp_path, mon
     monkeypatch.delenv("ASCJAX_WEIGHTS_DIR")
     with pytest.raises(UserError, match="Fetch http.*save it as .*ASCJAX_WEIGHTS_DIR"):
         weights_file(file, tmp_path / "empty")
+
+
+def test_an_error_page_or_a_short_answer_costs_nothing_that_has_arrived(site, tmp_path):
+    content = bytes(range(256)) * 4000
+    (site.folder / "a").write_bytes(content)
+    (path := tmp_path / "a").write_bytes(content[:5000])
+    checksum = "md5", hashlib.md5(content).hexdigest()
+    for trouble, can_retry in (("page", True), (403, False), (404, False)):
+        site.troubles.append(trouble)
+        with pytest.raises(UserError) as error:
+            download(f"{site.address}/a", path, len(content), checksum, print)
+        assert ("again" in str(error.value)) == can_retry and path.read_bytes() == content[:5000]
+    site.troubles.append("short")
+    download(f"{site.address}/a", path, len(content), checksum, print)
+    assert path.read_bytes() == content and site.requests[-1][1]["Range"] == "bytes=6000-"

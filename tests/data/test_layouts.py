@@ -205,4 +205,8 @@ def test_an_epoch_repeats_a_segment_only_to_fill_one_batch(count, size):
 
 def test_balanced_sampling_evens_out_the_classes():
     labels = np.array([[0, -1]] * 950 + [[1, -1]] * 50)
-    assert 0.45 < labels[Order(1000, 1000, (0,), balancing_weights(labels))[0], 0].mean() < 0.55
+    assert (
+        0.45
+        < labels[Order(1000, 1000, (0,), balancing_weights(labels, np.ones(1000)))[0], 0].mean()
+        < 0.55
+    )

@@ -49,7 +49,7 @@ def test_as_spreadsheets_save_it(tmp_path, text):
         ("filename,label\n", "lists no clips"),
         (CLEAN + "d.wav,\n", "line 5 .* has no label"),
         (CLEAN + "d.wav,cafe, bar\n", "line 5, has more values"),
-        (CLEAN + "a/1.wav,park\n", "line 2 .* other values"),
+        ("filename,label,fold\na.wav,x,1\na.wav,x,2\n", "line 2 .* other values"),
         (CLEAN.replace("NA", '"NA'), "line 2, opens a quote"),
         ("filename,label,split\na.wav,x,trian\n", "line 2 .* needs a split"),
         ("filename,label,label\na.wav,x,y\n", "more than one column"),

@@ -71,6 +71,7 @@ def test_tracks_beside_their_audio(tmp_path, name, text):
 
 
 def test_a_raven_table_of_several_files_uses_each_files_own_times(tmp_path):
+    (tmp_path / "b.wav").touch()
     header = "Selection\tBegin Time (s)\tEnd Time (s)\tBegin File\tSpecies\tFile Offset (s)\n"
     text = header + "1\t1\t2\ta.wav\towl\t1\n2\t65\t67\tb.wav\twren\t5\n"
     assert spans_of(saved(tmp_path, "t.txt", text))[1] == ("b.wav", 5, 7, "wren")
@@ -95,12 +96,12 @@ def test_a_note_beside_a_clip_is_no_track_and_a_stray_track_is_ambiguous(tmp_pat
         ("m.csv", "filename,label,start\na.wav,x,1", "needs both a start and an end"),
         ("m.csv", "filename,label,start,end\na.wav,x,1,", "line 2 .* both a start"),
         ("m.csv", "filename,label,start,end\na.wav,x,2,1", "line 2 .* must end after"),
-        ("m.csv", "filename,label,start,end\na.wav,x,-1,1", "line 2 .* needs seconds"),
+        ("m.csv", "filename,label,start,end\na.wav,x,-1,1", "line 2 .* starts before its file"),
         ("m.csv", "filename,label,start,end\na.wav,x,2024-05-01,9", "rename the column"),
         ("m.csv", "filename;label;start;end\na.wav;x;0;1,500", "decimals or thousands"),
         ("m.csv", "filename;label;start;end\na.wav;x;2,5;1.500", "decimals or thousands"),
         ("m.csv", "filename,label,start_sample,end_sample\na.wav,x,0,9", "in seconds"),
-        ("m.csv", "filename,label,start,end\na.wav,x,0,1\na.wav,y,0.0,1", "other values"),
+        ("m.csv", "filename,fold,start,end\na.wav,1,0,1\na.wav,2,0.0,1", "other values"),
         ("a.txt", "0\t1\tdog\n5\t5\tpoint", "line 2 .* must end after"),
         ("a.txt", "n/a\t1\tdog\n5\t6\tcat", "line 1 .* needs seconds"),
         ("a.txt", "0\t1\tdog\n1 250\t1 300\tcat", "line 2 .* needs seconds"),
@@ -161,3 +162,29 @@ def test_an_hour_with_360_spans_is_decoded_once_in_flat_memory(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert counts == [10_000] * 360 and len(opened) == 1 and peak < 3_600_000 * 8 / 20
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "cells"),
+    [
+        ("a.Table.1.selections.txt", "Class\tSpecies", "A\tbus"),
+        ("a.BirdNET.selection.table.txt", "Common Name\tSpecies Code\tConfidence", "bus\tb1\t0.9"),
+    ],
+)
+def test_a_raven_tables_label_is_its_species(tmp_path, name, columns, cells):
+    text = f"Selection\tBegin Time (s)\tEnd Time (s)\t{columns}\n1\t0\t9\t{cells}\n"
+    assert spans_of(saved(tmp_path, name, text).parent) == [("a.wav", 0, 9, "bus")]
+
+
+def test_a_raven_table_labels_the_one_file_that_it_names(tmp_path):
+    header = "Selection\tBegin Time (s)\tEnd Time (s)\tBegin File\tFile Offset (s)\tSpecies\n"
+    saved(tmp_path, "a.Table.1.selections.txt", header + "1\t0\t9\tlater.wav\t0\tbus\n")
+    with pytest.raises(UserError, match="labels later.wav, which is not beside it"):
+        load_dataset(tmp_path)
+    (tmp_path / "later.wav").touch()
+    assert spans_of(tmp_path) == [("later.wav", 0, 9, "bus")]
+
+
+def test_audacitys_quotes_are_text_and_a_start_just_before_zero_is_zero(tmp_path):
+    path = saved(tmp_path, "a.txt", '-0.002\t10\t"far" bus\n10\t20\t"beach\n')
+    assert spans_of(path) == [("a.wav", 0, 10, '"far" bus'), ("a.wav", 10, 20, '"beach')]

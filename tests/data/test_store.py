@@ -96,3 +96,14 @@ def test_clearing_the_cache_spares_other_files(opened, tmp_path, monkeypatch):
     cache.clear_cache(root)
     assert cache.describe_cache(root) == []
     assert {x for x in root.rglob("*") if x.is_file() and x.suffix != ".lock"} == mine
+
+
+def test_a_store_in_use_outlasts_a_changed_file_and_a_clearing(opened, tmp_path):
+    first = opened()
+    write(tmp_path / "1.wav", tone(2000, 0.5), subtype="FLOAT")
+    second = opened()
+    cache.clear_cache(tmp_path / "cache")
+    assert first.folder != second.folder and (first.folder / "levels.i16").exists()
+    del first, second
+    cache.clear_cache(tmp_path / "cache")
+    assert not list(tmp_path.glob("cache/audio/*/*"))

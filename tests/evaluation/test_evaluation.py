@@ -12,7 +12,7 @@ from ascjax.evaluation.paired import paired_difference
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import Scores, load_scores, save_scores
 from ascjax.evaluation.tables import Table
-from tests.support import tone, write
+from tests.support import random_model, tiny, tone, write
 
 
 def scores_of(right, labels=("a", "b"), **columns):
@@ -21,9 +21,9 @@ def scores_of(right, labels=("a", "b"), **columns):
     clips = pd.DataFrame({"filename": names, "label": labels[0]} | columns)
     segments = np.where(np.repeat(right, 2)[:, None], [0.9, 0.1], [0.2, 0.8])
     owners = np.arange(len(right)).repeat(2)
-    return Scores(
-        clips, labels, pd.DataFrame(segments).groupby(owners).mean().to_numpy(), segments, owners
-    )
+    means = pd.DataFrame(segments).groupby(owners).mean().to_numpy()
+    targets = (clips["label"].to_numpy()[:, None] == np.array(labels))[owners]
+    return Scores(clips, labels, means, segments, targets, owners)
 
 
 def test_metrics_match_scikit_learn():
@@ -83,8 +83,18 @@ def test_users_text_stays_text(tmp_path):
     write_report(tmp_path, "<i>run", scores, metrics_of(scores))
     page = (tmp_path / "report.html").read_text()
     assert not any(raw in page for raw in ("<script>", "<img src=x", "<i>", "http"))
-    assert "&lt;script&gt;" in page and 'src="data:audio/mpeg;base64,' in page
+    assert "&lt;script&gt;" in page and 'src="report-clips/01.mp3"' in page
     save_scores(scores, tmp_path)
     rows = list(csv.reader((tmp_path / "predictions.csv").read_text().splitlines()))
     assert rows[1][1] == "'" + labels[1] and load_scores(tmp_path).labels == labels
     assert r"| a\|\<b\> |" in Table("", ["x"], [["a|<b>"]]).markdown()
+
+
+def test_a_report_alone_gives_away_no_audio_and_no_folder(tmp_path):
+    path = str(write(tmp_path / "home/someone/a.wav", tone(440)))
+    scores = scores_of([False], filename=[path], path=path)
+    model = random_model(tiny("texture", train__init_from=f"{tmp_path}/home/someone/run"), "ab")
+    write_report(tmp_path, "run", scores, metrics_of(scores), model)
+    page = (tmp_path / "report.html").read_text()
+    assert "a.wav" in page and "someone" not in page and "data:audio" not in page
+    assert (tmp_path / "report-clips/01.mp3").is_file()

@@ -1,7 +1,5 @@
+import dataclasses
 import itertools
-import os
-import sys
-import threading
 
 import numpy as np
 import pytest
@@ -11,9 +9,9 @@ from hypothesis import strategies as st
 import ascjax
 from ascjax import UserError
 from ascjax.data.layouts import load_dataset
-from ascjax.data.pipe import from_pipe
 from ascjax.data.times import SPAN
-from ascjax.inference.events import best_paths
+from ascjax.inference.events import Event, best_paths
+from ascjax.inference.output import write_events
 from ascjax.inference.prediction import Prediction
 from ascjax.inference.timeline import Timeline
 from tests.support import RATE, cli, tone, write
@@ -24,7 +22,7 @@ def prediction(text, multi_label=False):
     rows = {"a": [0.9, 0.1], "b": [0.1, 0.9], "x": [0.9, 0.9], ".": [0.1, 0.1]}
     values, letters = np.array([rows.get(x, [0.9, 0.1]) for x in text]), np.array(list(text))
     spans = np.arange(len(text))[:, None] + [0.0, 1]
-    timeline = Timeline(spans, values, letters == " ", 2.0 * (letters == "?"))
+    timeline = Timeline(spans, values, np.where(letters == " ", 0, 2), 2.0 * (letters == "?"))
     return Prediction(("a", "b"), values.mean(0), timeline, np.zeros(0), multi_label)
 
 
@@ -32,9 +30,11 @@ def prediction(text, multi_label=False):
     ("text", "expected"),
     [
         ("aaaabaaaabbbbbbb", [(0, 9, "a"), (9, 16, "b")]),
-        ("aaaaa  aaaa", [(0, 5, "a"), (7, 11, "a")]),
+        ("aaaaa   aaaa", [(0, 5, "a"), (8, 12, "a")]),
+        ("aa aa aa  aa", [(0, 12, "a")]),
         ("aaaa?aaaa???????bbbb", [(0, 9, "a"), (16, 20, "b")]),
-        ("  a  ", []),
+        ("  a  ", [(2, 3, "a")]),
+        ("a   bbb", [(4, 7, "b")]),
         ("bb", [(0, 2, "b")]),
     ],
 )
@@ -43,9 +43,9 @@ def test_events_pass_over_odd_windows_and_leave_gaps(text, expected):
 
 
 def test_a_multi_label_models_events_overlap():
-    events = prediction(".aaxxbb.a", multi_label=True).events()
+    events = prediction(".aaxxbb.a", multi_label=True).events(1)
     assert events == [(1, 5, "a", 0.9), (3, 7, "b", 0.9), (8, 9, "a", 0.9)]
-    assert prediction(".. .", multi_label=True).events() == []
+    assert prediction(".. .", multi_label=True).events(1) == []
 
 
 @given(st.integers(0, 999), st.integers(1, 6), st.integers(1, 3))
@@ -62,7 +62,9 @@ def test_the_decoder_finds_the_best_of_all_labellings(seed, count, least):
 
 
 @pytest.mark.parametrize("name", ["out/events.csv", "events.json", "walk.txt"])
-def test_events_are_read_back_as_data_and_never_overwritten(name, trained, tmp_path, monkeypatch):
+def test_events_are_read_back_as_data_and_corrections_are_kept(
+    name, trained, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "walk.wav", np.concatenate([tone(310, 2.4), np.zeros(9600), tone(930, 2.4)]))
     command = "predict", f"--model={trained}", "walk.wav", "--events", "--min_seconds=1"
@@ -72,7 +74,10 @@ def test_events_are_read_back_as_data_and_never_overwritten(name, trained, tmp_p
     assert dataset.clips["label"].tolist() == ["low", "mid"]
     spans = dataset.clips[SPAN].astype(float)
     np.testing.assert_allclose(spans, [[0, 2.4], [3.6, 6]])
-    assert cli(*command, f"--output={name}") == 1
+    assert cli(*command, f"--output={name}") == 0
+    corrected = (tmp_path / name).read_text().replace("low", "high")
+    (tmp_path / name).write_text(corrected)
+    assert cli(*command, f"--output={name}") == 1 and (tmp_path / name).read_text() == corrected
 
 
 @pytest.mark.parametrize(("rate", "overlap"), [(RATE, 0), (11_025, 0.5)])
@@ -99,39 +104,37 @@ def test_a_stream_answers_with_a_windows_last_sample_and_refuses_bad_audio(train
         stream.push([np.nan])
 
 
-def piped(content):
-    reader, writer = os.pipe()
-
-    def send():
-        with open(writer, "wb") as file:  # noqa: PTH123
-            file.write(content)
-
-    threading.Thread(target=send, daemon=True).start()
-    return open(reader)  # noqa: PTH123
+def test_dropouts_do_not_end_an_event_and_a_short_clip_has_one(trained):
+    model, sound = ascjax.load(trained), tone(930, 14.4)
+    sound.reshape(-1, 6 * 1920)[:, 5 * 1920 :] = 0
+    assert [x[:3] for x in model.predict(sound, RATE).events(10)] == [(0, 14.16, "mid")]
+    assert [x[:3] for x in model.predict(tone(930), RATE).events(10)] == [(0, 0.72, "mid")]
 
 
-@pytest.mark.parametrize("stated", [None, 0, 2**31, 2**32 - 1])
-def test_a_pipe_is_read_to_its_end_whatever_length_it_states(stated, tmp_path):
-    audio = np.c_[tone(310), tone(930)]
-    content = write(tmp_path / "a.wav", audio, subtype="PCM_24").read_bytes()
-    if stated is None:
-        content += b"LIST\x04\0\0\0INFO"
-    else:
-        at = content.index(b"data") + 4
-        content = content[:at] + stated.to_bytes(4, "little") + content[at + 4 :]
-    with piped(content) as pipe:
-        rate, blocks = from_pipe(pipe.fileno())
-        np.testing.assert_allclose(np.concatenate(list(blocks)), audio, atol=1e-6)
-    assert rate == RATE
+def test_the_shortest_event_follows_the_training_clips(trained):
+    sound = np.concatenate([tone(310, 2.4), tone(2450, 0.72), tone(310, 2.4)])
+    events = ascjax.load(trained).predict(sound, RATE).events()
+    assert [x.label for x in events] == ["low", "high", "low"]
 
 
-def test_predict_reads_a_pipe(trained, tmp_path, monkeypatch, capsys):
-    path = write(tmp_path / "a.wav", tone(930, 1))
-    assert cli("predict", f"--model={trained}", "--timeline", path) == 0
-    expected = capsys.readouterr().out.replace(str(path), "stdin")
-    for content, status in ((path.read_bytes(), 0), (b"not audio" * 99, 1)):
-        with piped(content) as pipe:
-            monkeypatch.setattr(sys, "stdin", pipe)
-            assert cli("predict", f"--model={trained}", "-") == status
-    shown = capsys.readouterr()
-    assert shown.out == expected and "-f wav" in shown.err
+def test_a_recording_with_no_answer_has_no_events():
+    timeline = prediction("aaaaaa").timeline
+    barely = dataclasses.replace(timeline, unfamiliarity=np.full(6, 0.9))
+    declined = dataclasses.replace(prediction("aaaaaa"), timeline=barely, unfamiliarity=1.2)
+    assert declined.label is None and declined.events(1) == []
+
+
+@given(
+    labels=st.lists(st.text("-=+@'\"a(, é", min_size=1), min_size=1, max_size=3),
+    form=st.sampled_from(["csv", "json", "audacity"]),
+)
+def test_events_read_back_as_they_were_written(tmp_path_factory, labels, form):
+    labels = [label.strip() or "a" for label in labels]
+    folder = tmp_path_factory.mktemp("events")
+    (folder / "-a.wav").touch()
+    path = folder / ("-a.txt" if form == "audacity" else f"events.{form}")
+    with path.open("w", encoding="utf-8", newline="") as file:
+        events = [("-a.wav", Event(n, n + 0.5, x, 0.9)) for n, x in enumerate(labels)]
+        write_events(file, form, events)
+    clips = load_dataset(path).clips
+    assert clips["label"].tolist() == labels and set(clips["filename"]) == {"-a.wav"}

@@ -79,5 +79,12 @@ def test_robustness_is_scored_for_each_change(trained, tones, tmp_path):
 def test_calibration_error_is_the_mean_gap_within_bins():
     top = np.array([0.95, 0.95, 0.65, 0.65])
     both, clips = np.c_[top, 1 - top], pd.DataFrame({"label": ["a", "a", "a", "b"]})
-    scores = Scores(clips, ("a", "b"), both, both, np.arange(4))
+    scores = Scores(
+        clips,
+        ("a", "b"),
+        both,
+        both,
+        np.eye(2, dtype=bool)[clips["label"].map("ab".index)],
+        np.arange(4),
+    )
     assert calibration_error(scores) == pytest.approx((0.05 + 0.15) / 2)

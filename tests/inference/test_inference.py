@@ -285,16 +285,18 @@ def test_format_2_gives_the_answers_it_gave_and_resumes(name, tones, tmp_path, o
 
 
 @pytest.mark.parametrize(
-    "name", [x.parent.name for x in sorted(FIXTURES.glob("format3/*/model.json"))]
+    "name",
+    [f"{x.parts[-3]}/{x.parts[-2]}" for x in sorted(FIXTURES.glob("format[34]/*/model.json"))],
 )
-def test_format_3_gives_the_answers_it_gave(name, own_registry):
+def test_later_formats_give_the_answers_they_gave(name, own_registry):
     recipes.load_plugin(FIXTURES / "format2/attention.py")
-    expected = json.loads((FIXTURES / "format3/expected.json").read_text())[name]
-    result = ascjax.load(FIXTURES / "format3" / name).predict(tone(600), RATE)
+    folder = FIXTURES / name
+    expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
+    result = ascjax.load(folder).predict(tone(600), RATE)
     np.testing.assert_allclose(result.probabilities, expected["probabilities"], atol=2e-3)
     assert result.unfamiliarity == pytest.approx(expected["unfamiliarity"], rel=0.02)
     if "two_tones" in expected:
-        model = ascjax.load(FIXTURES / "format3" / name, always_answer=True)
+        model = ascjax.load(folder, always_answer=True)
         result = model.predict(np.r_[tone(300, 2.4), tone(2400, 0.48)], RATE)
         assert result.label == expected["two_tones"]["label"]
         np.testing.assert_allclose(
@@ -311,3 +313,16 @@ def test_a_run_of_format_3_resumes(name, tones, tmp_path):
     expected = answers.get(f"unfinished-{name}", answers[name])
     ours = ascjax.load(run).predict(tone(600), RATE).probabilities
     np.testing.assert_allclose(ours, expected["probabilities"], atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [x.name for x in sorted(FIXTURES.glob("format4/unfinished-*"))])
+def test_a_run_of_format_4_resumes(name, tones, tmp_path, own_registry, capsys):
+    recipes.load_plugin(FIXTURES / "format2/attention.py")
+    run = shutil.copytree(FIXTURES / "format4" / name, tmp_path / "run")
+    ascjax.train(run / "config.json", tones, run)
+    assert "Resuming" in capsys.readouterr().err
+    answers = json.loads((FIXTURES / "format4/expected.json").read_text())
+    expected = answers[name.removeprefix("unfinished-")]["probabilities"]
+    ours = ascjax.load(run).predict(tone(600), RATE).probabilities
+    np.testing.assert_allclose(ours, expected, atol=0.02)

@@ -68,7 +68,7 @@ def test_timm_weights_give_pytorchs_logits(tmp_path):
 
     config = ascjax.recipe("resnext_imagenet")
     try:
-        path = transfer.download(config.train.init_from.removeprefix("hf:"))
+        path = transfer.download(config.train.init_from.removeprefix("hf:"), None)
     except ascjax.UserError as error:
         pytest.skip(str(error))
     weights, peer = load_file(path), torch_models.trunk(config, 3).eval()

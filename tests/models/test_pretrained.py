@@ -7,6 +7,7 @@ import json
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import scipy.signal
 import soundfile
 import soxr
@@ -121,3 +122,29 @@ def test_ast_matches_transformers(checkpoint, tmp_path):
 def test_ast_takes_segments_of_any_length(seconds):
     shapes = tiny("pretrained_ast", audio__segment_seconds=seconds).network().shapes()
     assert shapes["params"]["trunk"]["position_embeddings"].shape == (1, 1214, 8)
+
+
+def test_ast_reads_its_tensors_under_the_names_that_transformers_has_in_memory(
+    checkpoint, tmp_path
+):
+    folder, oracle, _ = checkpoint
+    module = tiny("pretrained_ast").network().module
+    on_disk = module.import_weights(transfer.load_donor(str(folder), tmp_path).foreign, {})
+    in_memory = module.import_weights({k: x.numpy() for k, x in oracle.state_dict().items()}, {})
+    np.testing.assert_equal(in_memory, on_disk)
+
+
+def test_the_revision_of_hub_weights_is_asked_for_recorded_and_kept(tmp_path, monkeypatch):
+    def download(repository, revision):
+        asked.append(revision)
+        (path := tmp_path / (revision or "latest") / "model.safetensors").parent.mkdir()
+        safetensors.numpy.save_file({"x": np.zeros(1)}, path)
+        return path
+
+    asked = []
+    monkeypatch.setattr(transfer, "download", download)
+    assert transfer.load_donor("hf:a/b", tmp_path).revision == "latest"
+    assert transfer.load_donor("hf:a/b@v2", tmp_path).revision == "v2"
+    transfer.load_donor("hf:a/b@main", tmp_path, revision="begun")
+    transfer.load_donor(ascjax.recipe("resnext_imagenet").train.init_from, tmp_path)
+    assert asked[:3] == [None, "v2", "begun"] and len(asked[3]) == 40

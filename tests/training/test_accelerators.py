@@ -110,6 +110,8 @@ def test_accelerators_refuse_a_batch_that_does_not_divide(monkeypatch):
     monkeypatch.setattr(jax, "local_device_count", lambda: 2)
     with backend.target("cuda"), pytest.raises(UserError, match="batch_size=12"):
         runtime.devices_for(11)
+    with backend.target("cuda"):
+        assert runtime.devices_for(11, ascjax.recipe("compact").trains_on_summaries) == 1
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,13 @@ from ascjax.inference.saved import load_model
 from ascjax.training import blending, summaries
 from tests.support import RATE, tiny, tone
 
+CONFIG = tiny("pretrained", audio__max_frequency=None)
+
 
 @pytest.fixture(scope="module")
 def run(tones, tmp_path_factory):
     """A panel with a small random trunk."""
-    ascjax.train(tiny("pretrained"), tones, folder := tmp_path_factory.mktemp("panel"))
+    ascjax.train(CONFIG, tones, folder := tmp_path_factory.mktemp("panel"))
     return folder
 
 
@@ -59,7 +61,7 @@ def test_summaries_serve_another_seed_and_a_cut_file_is_made_again(
     for index, seed in enumerate((0, 1, 0)):
         if index == 2:
             next(cache.rglob("summaries-*.bin")).write_bytes(b"cut")
-        ascjax.train(tiny("pretrained", seed=seed), tones, tmp_path / str(index), cache_dir=cache)
+        ascjax.train(CONFIG.override({"seed": seed}), tones, tmp_path / str(index), cache_dir=cache)
         weights.append((tmp_path / f"{index}/model/weights.safetensors").read_bytes())
     assert len(filled) == 2
     assert (

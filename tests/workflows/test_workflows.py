@@ -274,13 +274,14 @@ def test_an_int8_export_is_scored_before_it_is_written(
 ):
     command = "export", f"--model={trained}", "--int8", f"--data={tones}"
     assert cli(*command, f"--output={tmp_path}/a.onnx") == 0
-    assert "100.0 % of 5 clips in int8" in capsys.readouterr().err
-    assert onnx.TensorProto.INT8 in {
-        x.data_type for x in onnx.load(tmp_path / "a.onnx").graph.initializer
-    }
+    said, constants = capsys.readouterr().err, onnx.load(tmp_path / "a.onnx").graph.initializer
+    assert "100.0 % of 5 clips" in said and "5 clips are too few" in said
+    assert onnx.TensorProto.INT8 in {x.data_type for x in constants}
+    zero_points = [onnx.numpy_helper.to_array(x) for x in constants if "zero_point" in x.name]
+    assert zero_points and not any(x.any() for x in zero_points)
     audio = np.stack([tone(hz, 0.24) for hz in PITCHES.values()])
     found = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"audio": audio})[0]
     assert found.argmax(1).tolist() == [0, 1, 2]
     outputs.claim_file(tmp_path / "a.onnx", "export")
-    monkeypatch.setattr(quantize, "MOST_LOSS", -1)
+    monkeypatch.setattr(quantize, "MOST_REJUDGED", -1)
     assert cli(*command, f"--output={tmp_path}/b.onnx") == 1 and not (tmp_path / "b.onnx").exists()
