@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from ascjax import augment, frontends, layers
     from ascjax.components import augmentation, network, view
     from ascjax.config import Config
-    from ascjax.data.in_memory import from_arrays
+    from ascjax.datasets.in_memory import from_arrays
     from ascjax.errors import UserError
+    from ascjax.export.onnx_rules import onnx_rule
     from ascjax.inference.classifier import load
     from ascjax.machine.process import tune_process
     from ascjax.recipes import Study, Variant, recipe
-    from ascjax.tracing.onnx_rules import onnx_rule
     from ascjax.training.run import train
     from ascjax.workflows.crossval import crossval
     from ascjax.workflows.evaluate import evaluate
@@ -53,10 +53,10 @@ _HOMES = {
     "augmentation": "components",
     "crossval": "workflows.crossval",
     "evaluate": "workflows.evaluate",
-    "from_arrays": "data.in_memory",
+    "from_arrays": "datasets.in_memory",
     "load": "inference.classifier",
     "network": "components",
-    "onnx_rule": "tracing.onnx_rules",
+    "onnx_rule": "export.onnx_rules",
     "recipe": "recipes",
     "run_study": "workflows.study",
     "train": "training.run",

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ascjax import files
 from ascjax.errors import UserError, listing
 from ascjax.settings import Probability
+from ascjax.system import files
 
 Kind = Literal["network", "view", "augmentation"]
 Values = Mapping[str, Any]
@@ -31,7 +31,7 @@ CONTEXT = {
     "view": ("sample_rate",),
     "augmentation": ("sample_rate", "shard", "labels", "responses", "takes_response", "mixes"),
 }
-_SHIPPED = ("frontends.views", "augment", "models", "format1")
+_SHIPPED = ("frontends.views", "augment", "models", "config.format1")
 _RECORDERS = ("impulse_response", "microphone", "bandwidth", "codec")
 # Users could take these names before ascjax did, and their stored models must still open.
 _YIELDED = (
@@ -181,6 +181,10 @@ def _register[F: Callable[..., Any]](kind: Kind, name: str, build: F, **options:
         raise UserError(f"The network {name!r} must be a subclass of flax.linen.Module.")
     if kind == "network" and "train" not in _parameters(module.__call__):
         raise UserError(f"The network {name!r} needs the method __call__(self, views, train).")
+    for entry in ("__call__", "frozen_features") if kind == "network" else ():
+        if method := getattr(module, entry, None):
+            # Flax reads these signatures, and would fail on a name that only a type checker sees.
+            method.__signature__ = inspect.signature(method, annotation_format=Format.FORWARDREF)
     settings, needs = _signature(kind, name, build)
     if options.get("has_chance"):
         settings = {name: Setting(Probability, 0.0)} | settings

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ascjax import files
 from ascjax.components import run_file
 from ascjax.errors import UserError, suggestion
+from ascjax.system import files
 
 if TYPE_CHECKING:  # A config brings JAX with it, and `--help` lists the recipes.
     from ascjax.config import Config

@@ -1,4 +1,4 @@
-"""The most accurate recipe that a laptop can train: `compact`'s experts, and two more on YAMNet.
+"""The most accurate recipe that a laptop can train: `compact`'s heads, and two more on YAMNet.
 
     ascjax --config=pretrained --data=DATA
 

@@ -6,7 +6,7 @@ import scipy.signal
 import soundfile
 
 import ascjax
-from ascjax.inference.saved import SavedModel
+from ascjax.inference.model import Model, spec_of
 from ascjax.main import main
 from ascjax.training.checkpoints import on_host
 from ascjax.training.step import Constants, learner_of, programs
@@ -78,7 +78,7 @@ def random_model(config, labels=("high", "low", "mid")):
         )
 
     variables = jax.tree.map_with_path(drawn, config.network(len(labels)).shapes())
-    return SavedModel(config, labels, variables, np.zeros(0, np.int64))
+    return Model(spec_of(config, tuple(labels)), variables, config)
 
 
 def stepped(config, batch, constants=CONSTANTS):

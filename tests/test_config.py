@@ -96,7 +96,7 @@ def test_only_a_runs_config_file_is_read_as_one(trained):
         ("compact", {"range_test.sweeps": 2}, "train.learning_rate is set"),
         ("compact", {"augment.mixup": 0.3}, "only the audio can be augmented"),
         ("compact", {"train.fine_tune": True}, "no trunk is frozen"),
-        ("fusion", {"train.copies": 1}, "no panel"),
+        ("fusion", {"train.copies": 1}, "no frozen features"),
         ("fusion", {"train.teacher_weight": 1}, "there is no train.teacher"),
     ],
 )

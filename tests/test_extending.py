@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
+import safetensors.numpy
 
 import ascjax
 from ascjax import Study, UserError, Variant, components, recipes
+from ascjax.export import onnx_rules
+from ascjax.export.writing import export
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.export import export
 from ascjax.inference.saved import load_model, save_model
-from ascjax.tracing import onnx_rules
+from ascjax.training import features
 from ascjax.training.step import learner_of, programs
 from ascjax.workflows.benchmark import CLASSES, random_batch
 from ascjax.workflows.describe import describe, training_flops
@@ -27,7 +29,11 @@ from tests.support import RATE, assert_close, cli, flags, random_model, small, s
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text("utf-8")
 EXAMPLES = dict(
-    zip(("mine", "attention"), re.findall(r"```python\n(.*?)```", PAGE, re.S), strict=False)
+    zip(
+        ("mine", "attention", "encoder"),
+        re.findall(r"```python\n(.*?)```", PAGE, re.S),
+        strict=False,
+    )
 )
 
 pytestmark = pytest.mark.usefixtures("own_registry")
@@ -72,7 +78,7 @@ def test_the_pages_commands_run_and_a_missing_plugin_is_named(tones, capsys):
     )
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", ["mine", "attention"])
 def test_an_example_resumes_exports_and_notices_an_edit(name, tones, tmp_path):
     def stop(line):
         raise KeyboardInterrupt
@@ -103,7 +109,7 @@ def test_an_example_resumes_exports_and_notices_an_edit(name, tones, tmp_path):
         ascjax.train(edited, tones, "whole")
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", ["mine", "attention"])
 def test_one_device_and_two_give_the_same_update(name):
     config = config_of(name, train__optimizer="sgd", augment__mixup=1)
     batch = random_batch(config, 2)
@@ -355,3 +361,27 @@ def test_a_users_setting_named_bandwidth_leaves_the_shipped_augmentation_in_plac
     config = ascjax.Config().override({"augment.notch": 1})
     with pytest.raises(UserError, match="Rename yours, for instance to notch_bandwidth"):
         ascjax.train(config, ascjax.from_arrays([[0.0]], "a", RATE))
+
+
+def test_a_users_frozen_encoder_is_imported_cached_and_exported(tones, tmp_path, monkeypatch):
+    kernel = np.random.default_rng(0).normal(0, 0.1, (32, 1, 3, 3)).astype("f")
+    tensors = {"conv.weight": kernel, "conv.bias": np.zeros(32, "f")}
+    safetensors.numpy.save_file(tensors, "encoder.safetensors")
+    fill, filled = features._fill, []
+    monkeypatch.setattr(features, "_fill", lambda *given: filled.append(fill(*given)))
+    for seed in (0, 1):
+        metrics = ascjax.train(config_of("encoder", seed=seed), tones, f"run{seed}")
+    assert metrics["clip"]["accuracy"] == 1 and len(filled) == 1
+    trunk = load_model("run1").variables["params"]["trunk"]["conv"]["kernel"]
+    np.testing.assert_allclose(trunk, kernel.transpose(2, 3, 1, 0), atol=1e-3)
+    assert export(ascjax.load("run1"), tmp_path / "model.onnx", whole=True) < 1e-4
+    for scale in (1, 2):  # The two programs differ only in an array that they close over.
+        edit = f"(x * np.linspace(1, {scale}, 4096)[: x.shape[2], None]))"
+        code = "import numpy as np\n" + EXAMPLES["encoder"].replace('"conv")(x))', '"conv")' + edit)
+        Path("encoder.py").write_text(code)
+        ascjax.train(config_of("encoder", train__epochs=1), tones, f"edited{scale}")
+    assert len(filled) == 3
+    Path("edited2/metrics.json").unlink()
+    safetensors.numpy.save_file(tensors | {"conv.weight": -kernel}, "encoder.safetensors")
+    with pytest.raises(UserError, match="other weights in train.init_from"):
+        ascjax.train(config_of("encoder", train__epochs=1), tones, "edited2")

@@ -17,8 +17,8 @@ import sys
 import time
 from pathlib import Path
 
-from ascjax import files
 from ascjax.evaluation.tables import Table
+from ascjax.system import files
 
 ROWS = (
     "step/fusion/128 step/resnext/32 step/texture/32 predict/fusion/1 predict/fusion/128 "

@@ -24,10 +24,10 @@ from typing import Any
 
 import jax
 
-from ascjax import files
 from ascjax.evaluation.tables import Table
 from ascjax.machine import memory
-from ascjax.progress import say
+from ascjax.system import files
+from ascjax.system.progress import say
 from ascjax.workflows.timing import median_seconds
 from tools import limits
 from tools.cases import CASES, Case, Contender

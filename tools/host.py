@@ -16,14 +16,15 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from ascjax import progress, recipe
-from ascjax.data.store import Store
+from ascjax import recipe
 from ascjax.evaluation.tables import Table
 from ascjax.machine import backend
 from ascjax.machine.parallel import data_parallel
+from ascjax.store.store import Store
+from ascjax.system import progress
 from ascjax.training.checkpoints import Checkpoints
 from ascjax.training.examples import training_order
-from ascjax.training.feed import Examples, Feed
+from ascjax.training.loader import Examples, Loader
 from ascjax.training.loop import Job, run_loop
 from ascjax.training.step import Batch, Constants, State, learner_of, starting_state
 from ascjax.training.workdir import History
@@ -61,7 +62,7 @@ def timed_run(name: str, segments: int, classes: int, folder: Path) -> tuple[int
         contextlib.closing(History(folder, None)) as history,
         contextlib.closing(Checkpoints(folder / "checkpoints")) as checkpoints,
     ):
-        job = Job(settings, steps, constants, Feed(examples, "auto", 1), order, None, history)
+        job = Job(settings, steps, constants, Loader(examples, "auto", 1), order, None, history)
         run_loop(job, start, checkpoints)
     return total, time.perf_counter() - began
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import jax
 
-from ascjax import files, recipe
+from ascjax import recipe
 from ascjax.evaluation.tables import Table
 from ascjax.machine import runtime
 from ascjax.machine.program_cache import cache_compilations
+from ascjax.system import files
 from ascjax.workflows.benchmark import BareStep
 from ascjax.workflows.timing import timed
 

@@ -19,7 +19,7 @@ _WINDOWS, _CHUNK_SECONDS = 200, 0.01
 def main(path: str) -> None:
     ascjax.tune_process()
     model, rng, rows = ascjax.load(path), np.random.default_rng(0), []
-    for rate in dict.fromkeys([model.members[0].config.audio.sample_rate, 16_000, 44_100, 48_000]):
+    for rate in dict.fromkeys([model.members[0].spec.framing.sample_rate, 16_000, 44_100, 48_000]):
         stream, size, pushed, delays = model.stream(rate), round(_CHUNK_SECONDS * rate), 0, []
         while len(delays) < _WINDOWS:
             chunk, pushed = rng.normal(0, 0.01, size).astype(np.float32), pushed + size

@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 import ascjax
-from ascjax import Config, files, frontends
-from ascjax.data.layouts import load_dataset
+from ascjax import Config, frontends
+from ascjax.datasets.layouts import load_dataset
+from ascjax.datasets.provenance import Provenance
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.saved import SavedModel, save_model
+from ascjax.inference.saved import save_model
 from ascjax.machine import backend, runtime
 from ascjax.machine.program_cache import cache_compilations
+from ascjax.system import files
 from ascjax.training.examples import training_examples
-from ascjax.training.feed import Feed
-from ascjax.training.prepare import Known, prepare
+from ascjax.training.loader import Loader, dispatches
+from ascjax.training.order import Order
+from ascjax.training.prepare import prepare
 from ascjax.training.range_test import run_range_test
 from ascjax.training.step import learner_of, starting_state
-from ascjax.workflows.benchmark import BareStep, random_batch
+from ascjax.workflows.benchmark import BareStep, random_batch, random_model
 from tools.cases import CLASSES, SWEEP_STEPS, SWEEPS, Case, Contender, Contenders
 from tools.host import stand_in_examples
-
-NOTHING = np.zeros(0, np.int64)
 
 
 def contenders(case: Case, folder: Path, compiled: bool) -> Contenders:
@@ -66,35 +66,30 @@ def _range_test(case: Case, config: Config, folder: Path) -> Any:
     short = {"range_test.sweeps": SWEEPS, "range_test.steps": SWEEP_STEPS}
     config = config.override(short | {"range_test.max_rate": 0.01})
     examples = stand_in_examples(random_batch(config, 1).pcm[0, 0], CLASSES)
-    feed = Feed(examples, "auto", runtime.devices_for(case.batch))
+    feed = Loader(examples, "auto", runtime.devices_for(case.batch))
     start = starting_state(learner := learner_of(config, CLASSES), 0, case.batch)
     search = learner, config.range_test, start, feed, 0, case.batch, None
     return functools.partial(run_range_test, *search)
 
 
-def _model(config: Config) -> SavedModel:
-    variables = starting_state(learner_of(config, CLASSES), 0, 1).variables
-    return SavedModel(config, tuple(map(str, range(CLASSES))), variables, NOTHING)
-
-
 def _predict(case: Case, config: Config, folder: Path) -> Any:
     """Through the public API, from host memory to probabilities."""
     audio, rate = case.audio().ravel(), config.audio.sample_rate
-    return functools.partial(Classifier([_model(config)]).predict, audio, rate)
+    return functools.partial(Classifier([random_model(config)]).predict, audio, rate)
 
 
 def _predict_files(case: Case, config: Config, folder: Path) -> Any:
     paths = sorted((folder / "audio").rglob("*.wav"))
-    return functools.partial(Classifier([_model(config)]).predict_many, paths)
+    return functools.partial(Classifier([random_model(config)]).predict_many, paths)
 
 
 def _predict_command(case: Case, config: Config, folder: Path) -> Any:
-    save_model(_model(config), folder / "model")
+    save_model(random_model(config), folder / "model")
     return functools.partial(_command, "predict", f"--model={folder}/model", f"{folder}/audio")
 
 
 def _evaluate(case: Case, config: Config, folder: Path) -> Any:
-    return functools.partial(ascjax.evaluate, Classifier([_model(config)]), folder / "audio")
+    return functools.partial(ascjax.evaluate, Classifier([random_model(config)]), folder / "audio")
 
 
 def _front_end(case: Case, config: Config, folder: Path) -> Any:
@@ -107,9 +102,9 @@ def _prepare(case: Case, config: Config, folder: Path) -> Any:
     def first_batch() -> Any:
         with tempfile.TemporaryDirectory() as cache:
             dataset = load_dataset(folder / "audio")
-            data = prepare(dataset, config, None, Known(), Path(cache), False)
-            feed = Feed(training_examples(data, config, None), "auto", 1)
-            return next(feed.batches(lambda _: np.arange(128), [range(1)]))
+            data = prepare(dataset, config, None, Provenance(), Path(cache), False)
+            feed = Loader(training_examples(data, config, None), "auto", 1)
+            return next(feed.batches(Order(128, 128, (0,)), dispatches(0, 1)))
 
     return first_batch
 

@@ -21,10 +21,11 @@ import torch
 from nnAudio import features as nnaudio
 from torch import Tensor
 
-from ascjax import Config, files
-from ascjax.cores import THREADS
-from ascjax.data.weights import YAMNET, weights_file
+from ascjax import Config
+from ascjax.downloads.weights import YAMNET, weights_file
 from ascjax.frontends.mel import kaldi_filterbank
+from ascjax.system import files
+from ascjax.system.cores import THREADS
 from tools import torch_models
 from tools.cases import CLASSES, Case, Contender, Contenders
 from tools.torch_predict import DEVICE, classifier, log_mel

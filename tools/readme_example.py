@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 import soundfile
 
-from ascjax import files
-from ascjax.data.demo import demo_scenes
+from ascjax.datasets.demo import demo_scenes
 from ascjax.main import main
+from ascjax.system import files
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs/walk.png"
 # Each stretch has a scene and its length in seconds. None is silence.

@@ -20,7 +20,8 @@ from ascjax.evaluation.tables import Table
 _STORE = """
 import sys, time, pathlib
 from ascjax.settings import Audio
-from ascjax.data import layouts, loader, store
+from ascjax.datasets import layouts
+from ascjax.store import store
 from ascjax.machine import memory
 if sys.argv[3:]:
     memory.keep_freed_memory()  # Training does the same.
@@ -30,17 +31,21 @@ clips = list(map(store.Clip, data.paths()))
 opened = store.open_store(clips, data.source, Audio(), pathlib.Path(sys.argv[2]))
 note = f"{time.perf_counter() - start:.2f} s after imports"
 if sys.argv[3:]:
-    order, speeds = loader.Order(len(opened.rows), 128, (0,)), []
+    import numpy as np
+    from ascjax.training.loader import Examples, Loader, dispatches
+    from ascjax.training.order import Order
+    rows = np.arange(len(opened.rows))
+    loader = Loader(Examples(opened, rows, rows, rows[:, None] % 2, 2, rows >= 0), "stream", 1)
+    order, speeds = Order(len(rows), 128, (0,)), []
     for epoch in range(3):
         count, start = order.steps_per_epoch, time.perf_counter()
-        steps = range(epoch * count, (epoch + 1) * count)
-        for batch in loader.prefetched(lambda step: opened.read(order[step]), steps):
+        for batch in loader.batches(order, dispatches(epoch * count, (epoch + 1) * count)):
             pass
         speeds.append(f"{count * 128 / (time.perf_counter() - start):,.0f}")
     note = "segments/s by epoch: " + ", ".join(speeds)
 print(note)
 """
-_MANIFEST = "import sys, ascjax.data.layouts as layouts; layouts.load_dataset(sys.argv[1])"
+_MANIFEST = "import sys, ascjax.datasets.layouts as layouts; layouts.load_dataset(sys.argv[1])"
 
 
 def measure(name: str, *arguments: object) -> list[str]:

@@ -27,9 +27,9 @@ from ascjax.evaluation.tables import Table
 from ascjax.inference.engine import forward
 from ascjax.machine import backend, runtime
 from ascjax.machine.parallel import DEVICES
-from ascjax.progress import say
 from ascjax.recipes import shipped_names
-from ascjax.training.step import Constants, initial_state, learner_of, sweep_steps, train_steps
+from ascjax.system.progress import say
+from ascjax.training.step import Constants, learner_of, state_of, sweep_steps, train_steps
 from ascjax.workflows.benchmark import CLASSES, random_batch
 
 # From NVIDIA's data sheet and the limits of compute capability 9.0.
@@ -68,7 +68,9 @@ class Program(NamedTuple):
 
 def program_of(config: Config, work: str, gpus: int) -> Program:
     learner, size = learner_of(config, CLASSES), config.train.batch_size // gpus
-    state = jax.eval_shape(lambda: initial_state(learner, 0))
+    whole = learner.network.shapes()
+    trained = learner.network.split(whole)[1] if config.caches_features else whole
+    state = jax.eval_shape(functools.partial(state_of, learner), trained)
     if work == "predict":
         network = learner.network
         size = runtime.inference_batches(network.samples, True)[0]

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from ascjax import files, outputs
 from ascjax.cli.flags import Invocation
-from ascjax.data import fetch as downloads
-from ascjax.data.audit import audit
-from ascjax.data.cache import clear_cache, describe_cache
-from ascjax.data.layouts import load_dataset
+from ascjax.datasets.audit import audit
+from ascjax.datasets.layouts import load_dataset
+from ascjax.downloads import fetch as downloads
 from ascjax.errors import UserError
 from ascjax.evaluation.tables import Table
-from ascjax.progress import say
+from ascjax.store.cache import clear_cache, describe_cache
+from ascjax.system import files, outputs
+from ascjax.system.progress import say
 
 _WARNINGS_SHOWN = 20
 

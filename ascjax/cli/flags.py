@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from absl import flags
 
 from ascjax.errors import UserError, suggestion
-from ascjax.files import local_path
+from ascjax.system.files import local_path
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ COMMANDS = {
     ),
     "export": Command(
         "Write an .onnx or .stablehlo model.",
-        "--model=runs/a --output=model.onnx",
+        "--model=runs/a --output=model.onnx --whole",
         "model output",
-        "int8 data holdout always_answer",
+        "whole int8 data holdout always_answer",
     ),
     "submit": Command(
         "Write a DCASE entry, in the form of 2020's Task 1a or 2021's Task 1b.",
@@ -135,6 +135,7 @@ def _define() -> flags.FlagValues:
         "always_answer": "Give a label even for audio that is unlike the training audio.",
         "robustness": "Also score the clips as other recorders would have given them.",
         "events": "Give a row for each stretch of one label.",
+        "whole": "Take a recording of any length, and give the answer that predict would.",
         "int8": "Store and run the learned layers in 8 bits, calibrated on --data.",
         "distributed": "Join the other hosts of a Slurm job or a TPU pod.",
         "clear": "Empty the cache.",

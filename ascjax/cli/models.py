@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from ascjax import files, outputs
 from ascjax.cli.flags import Invocation
 from ascjax.errors import UserError
 from ascjax.evaluation import tables
 from ascjax.inference.classifier import Classifier, load
-from ascjax.progress import say
+from ascjax.system import files, outputs
+from ascjax.system.progress import say
 
 
 def load_models(call: Invocation) -> Classifier:
@@ -49,19 +49,18 @@ def compare(call: Invocation) -> None:
 
 
 def export(call: Invocation) -> None:
-    from ascjax.inference.export import export
+    from ascjax.export.writing import export, require_onnx
 
     flags, path = call.flags, Path(call.flags.output)
-    if bool(flags.data) != flags.int8 or (flags.int8 and path.suffix.lower() != ".onnx"):
-        raise UserError(
-            "--int8 goes with --data, to calibrate and score it on, and a .onnx output."
-        )
+    if bool(flags.data) != flags.int8:
+        raise UserError("--int8 goes with --data, to calibrate and score it on.")
     model, convert = load_models(call), None
     if flags.int8:
-        from ascjax.workflows.quantize import quantizer
+        require_onnx()
+        from ascjax.export.int8 import quantizer
 
         convert = quantizer(model, flags.data, flags.holdout, files.cache_root(flags.cache_dir))
-    gap = export(model, path, convert)
+    gap = export(model, path, convert, flags.whole)
     check = "" if flags.int8 else f" Its probabilities are within {gap:.1g} of the model's."
     say(f"Wrote {path} ({files.size_text(path.stat().st_size)}).{check}")
 

@@ -11,19 +11,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from ascjax import files, outputs
+from ascjax.audio import pcm
+from ascjax.audio.clips import Clip
+from ascjax.audio.decoding import find_files, from_pipe, is_audio
+from ascjax.audio.recording import BadAudioError, InMemory
 from ascjax.cli.flags import Invocation
 from ascjax.cli.models import load_models
-from ascjax.data import pcm
-from ascjax.data.audio import find_files, from_pipe, is_audio
-from ascjax.data.clips import Clip
-from ascjax.data.recording import BadAudioError, InMemory
-from ascjax.data.workers import refuse_or_skip
 from ascjax.errors import UserError
 from ascjax.inference import audioset_model, output
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.prediction import Prediction
-from ascjax.progress import say
+from ascjax.system import files, outputs
+from ascjax.system.progress import say
+from ascjax.system.workers import refuse_or_skip
 
 _PIPE, _YAMNET_TOP = "-", 5
 _HEADERLESS = (".pcm", ".raw")
@@ -93,10 +93,14 @@ def _is_headerless(path: str) -> bool:
 
 
 def _clip(path: str, flags: Any) -> Clip:
-    if not _is_headerless(path):
+    if not (
+        _is_headerless(path)
+        and Path(path).is_file()
+        and Path(path).stat().st_size >= 2 * flags.channels
+    ):
         return Clip(path)
     shape = Path(path).stat().st_size // (2 * flags.channels), flags.channels
-    samples = np.memmap(path, "<i2", "r", shape=shape) if shape[0] else np.zeros(0)
+    samples = np.memmap(path, "<i2", "r", shape=shape)
     return Clip(InMemory(path, samples, flags.sample_rate))
 
 

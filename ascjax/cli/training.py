@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from ascjax import files, outputs, recipes
+from ascjax import recipes
 from ascjax.cli.flags import Invocation
 from ascjax.config import Config
 from ascjax.errors import UserError
 from ascjax.evaluation import tables
-from ascjax.progress import duration_text, say
+from ascjax.system import files, outputs
+from ascjax.system.progress import duration_text, say
 
 _DEMO = {"train.epochs": 5, "train.min_steps": 0, "train.batch_size": 16}
 _DEMO_RATE = 0.01
@@ -30,8 +31,8 @@ def _numbers(call: Invocation, flag: str) -> list[int]:
 
 
 def train(call: Invocation) -> None:
-    from ascjax.data.demo import demo_scenes
-    from ascjax.data.layouts import load_dataset
+    from ascjax.datasets.demo import demo_scenes
+    from ascjax.datasets.layouts import load_dataset
 
     flags, config = call.flags, _config(call)
     is_demo = flags.data is None
@@ -49,12 +50,14 @@ def train(call: Invocation) -> None:
     names = ("demo", config.name) if is_demo else (config.name, dataset.name, flags.holdout)
     workdir = Path(flags.workdir or run.default_workdir(*names))
     metrics = run.train(config, dataset, workdir, holdout=flags.holdout, **options)
-    title = "Test results" + " on synthetic demo scenes" * is_demo
-    for table in (*tables.robustness_tables(metrics), tables.overall_table(metrics, title)):
-        table.print()
     say(f"Open {workdir / 'report.html'}, or classify: ascjax predict --model={workdir} PATH")
     if is_demo:
         say(f"To train on a folder per class: ascjax --config={flags.config} --data=FOLDER")
+    say("")
+    title = "Test results" + " on synthetic demo scenes" * is_demo
+    for table in (*tables.robustness_tables(metrics), tables.overall_table(metrics, title)):
+        table.print()
+    print(tables.headline(metrics))
 
 
 def crossval(call: Invocation) -> None:

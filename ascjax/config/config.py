@@ -15,6 +15,7 @@ from ascjax.errors import UserError, listing, suggestion
 from ascjax.models import network as networks
 from ascjax.models.network import Network
 from ascjax.settings import Audio
+from ascjax.tasks import MULTI_LABEL, SINGLE_LABEL, Task
 
 
 @dataclass(slots=True)
@@ -42,9 +43,13 @@ class Config:
         return round(seconds * self.audio.sample_rate)
 
     @property
-    def trains_on_summaries(self) -> bool:
-        """Whether the steps read a panel's summaries, computed once, and not the audio."""
-        return self.network().is_panel and not self.train.fine_tune
+    def task(self) -> Task:
+        return MULTI_LABEL if self.train.multi_label else SINGLE_LABEL
+
+    @property
+    def caches_features(self) -> bool:
+        """Whether the steps read frozen features, which are computed once, and not the audio."""
+        return bool(self.network().traits.frozen_features) and not self.train.fine_tune
 
     def network(self, classes: int = 2) -> Network:
         """The network and the views that it reads, each with its own settings."""
@@ -197,12 +202,13 @@ def _fitting_augmentations(config: Config) -> list[Part]:
 
 
 def _comes_too_late(part: Part, config: Config) -> bool:
-    return part.component.on != "audio" and config.trains_on_summaries
+    return part.component.on != "audio" and config.caches_features
 
 
 def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
     """The settings that the config keeps, and the reason why each idle one has no effect."""
     network, fitting, train = config.network(), _fitting_augmentations(config), config.train
+    traits = network.traits
     # A user's augmentation that is off is left out, so that the run does not depend on its file.
     parts = [
         network.part,
@@ -212,7 +218,7 @@ def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
     kept = {*_CLOSED, "model.architecture", *_settings_of(part.component for part in parts)}
     reads = f"the network reads only {listing(f'views.{view.name}' for view in network.views)}"
     idle = dict.fromkeys(_declared(config).keys() - kept, reads)
-    idle |= {f"model.{k}": why for k, why in network.optional("unused_settings", dict)().items()}
+    idle |= {f"model.{k}": why for k, why in traits.unused_settings().items()}
     for view in network.views:
         idle |= {f"features.{k}": why for k, why in view.component.unused(view.values).items()}
     for part in fitting:
@@ -220,12 +226,16 @@ def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
             reason = f"augment.{switch} is {part.values[switch]}"
             idle |= {f"augment.{name}": reason for name in part.values if name != switch}
         if _comes_too_late(part, config):
-            reason = "a panel summarises its audio once, so only the audio can be augmented"
+            reason = "frozen features are computed once, so only the audio can be augmented"
             idle |= {f"augment.{name}": reason for name in part.values}
     for prefix, is_idle, reason in (
-        ("train.copies", not network.is_panel, "the network is no panel"),
-        ("train.blend_folds", not network.is_panel, "the network is no panel"),
-        ("train.fine_tune", not network.optional("has_trunk"), "no trunk is frozen"),
+        ("train.copies", not traits.frozen_features, "the network has no frozen features"),
+        ("train.blend_folds", not traits.prefit, "the network is no ensemble of heads"),
+        (
+            "train.fine_tune",
+            train.fine_tune and not network.encoder_shapes()[1],
+            "no trunk is frozen",
+        ),
         ("range_test.", train.learning_rate, "train.learning_rate is set"),
         ("train.teacher_", not train.teacher, "there is no train.teacher"),
         ("train.slow_", not train.slow, "train.slow names no part"),
@@ -236,10 +246,16 @@ def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
 
 def _check(config: Config) -> None:
     networks.check(replace(config.network(), samples=config.crop_samples))
-    if config.network().is_panel and not config.train.learning_rate:
-        raise UserError("A panel has no range test. Set train.learning_rate.")
+    if config.network().traits.prefit and not config.train.learning_rate:
+        raise UserError("An ensemble of heads has no range test. Set train.learning_rate.")
     if not (config.train.learning_rate or config.train.optimizer == "sgd"):
         raise UserError("The range test is for SGD. With Adam, set train.learning_rate.")
+    for component in (x.component for x in config.augmentations() if config.caches_features):
+        if not component.is_shipped and {"labels", "shard"} & set(component.needs):
+            raise UserError(
+                f"The augmentation {component.name!r} reads other examples, but frozen features "
+                "are cached before there are batches or a split. Set train.fine_tune, or turn it off."
+            )
     search = config.range_test
     for name, (low, high) in {
         "augment.stretch_range": config.augment.stretch_range,

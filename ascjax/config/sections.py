@@ -139,12 +139,12 @@ class Train:
         skip_silence: Leave digital silence out of training.
         validation_fraction: The share of the training clips to set aside for validation.
         keep_best: With validation clips, keep the epoch with their lowest loss, and not the last.
-        calibrate: Fit a temperature on the validation clips. A panel is calibrated without it.
+        calibrate: Fit a temperature on the validation clips. `compact` and `pretrained` need none.
         init_from: Where the starting weights come from. It is a run, `yamnet`, a `.safetensors`
             file or its folder, or `hf:OWNER/NAME`, with `@REVISION` to choose a commit.
-        copies: How many augmented copies of each segment a panel learns from, beside the original.
-        blend_folds: The folds of the training recordings on which a panel weighs its experts.
-        fine_tune: Train a panel's pre-trained trunk too, on audio that is augmented at every step.
+        copies: How many augmented copies of each segment get frozen features, beside the original.
+        blend_folds: The folds of the training recordings on which an ensemble's heads are weighed.
+        fine_tune: Train the frozen trunk too, on audio that is augmented at every step.
         freeze: The parts of the network that keep their weights and batch statistics.
         slow: The parts of the network that learn more slowly.
         slow_factor: The share of the learning rate that the slow parts get.

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ascjax import format1
 from ascjax.components import SECTIONS, Part, registered
+from ascjax.config import format1
 from ascjax.config.config import Config, from_flat
 from ascjax.errors import UserError, listing
 from ascjax.models import signature
@@ -83,13 +83,17 @@ def has_same_code(config: Config, stored: Mapping[str, Any]) -> bool:
     return signature.matches(config.network(), stored.get("signature"))
 
 
-def predated(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a stored run goes on with, whatever today's recipes say."""
+def predated(stored: Mapping[str, Any], today: Config) -> dict[str, Any]:
+    """The settings that a stored run goes on with, where `today` has them from newer defaults."""
     version, settings = stored.get("format_version", 1), _flat(stored)
-    if version >= 4:
-        return {}
-    kept = {"audio.max_frequency": None, "train.balanced": settings.get("train.balanced", False)}
-    return kept | (format1.predated(settings) if version == 1 else {})
+    kept = format1.predated(settings) if version == 1 else {}
+    if version < 4 and today.audio.max_frequency == "auto":
+        kept["audio.max_frequency"] = None
+    if (
+        version < 4 and today.train.cap_outsized
+    ):  # Our own recipes, which set this, now balance too.
+        kept["train.balanced"] = settings.get("train.balanced", False)
+    return kept
 
 
 def _flat(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,18 +3,17 @@
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from ascjax.evaluation.metrics import Matrix, losses
-from ascjax.inference.pooling import probabilities_of
+from ascjax.tasks import Matrix, Task
 
 # A validation set with no mistakes would otherwise drive the temperature to zero.
 _BOUNDS = (0.5, 10.0)
 
 
-def fit_temperature(logits: Matrix, targets: Matrix, multi_label: bool) -> float:
+def fit_temperature(logits: Matrix, targets: Matrix, task: Task) -> float:
     """The divisor of the logits with the lowest log loss."""
 
     def loss(log_temperature: float) -> float:
-        probabilities = probabilities_of(logits, multi_label, np.exp(log_temperature))
-        return float(losses(probabilities, targets, multi_label).mean())
+        probabilities = task.probabilities(logits / np.exp(log_temperature))
+        return float(task.log_losses(probabilities, targets).mean())
 
     return float(np.exp(minimize_scalar(loss, bounds=np.log(_BOUNDS), method="bounded").x))

@@ -5,22 +5,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from ascjax.data.splits import group_ids
+from ascjax.datasets.splits import group_ids
 from ascjax.evaluation.scores import Scores
 from ascjax.evaluation.tables import MIN_GROUPS
-from ascjax.inference.timeline import THRESHOLD
+from ascjax.tasks import Matrix, Task
 
-Matrix = Float[np.ndarray, "n classes"]
-
-_SMALLEST, _RESAMPLES = 1e-15, 4000
-
-
-def losses(probabilities: Matrix, targets: Matrix, multi_label: bool) -> Float[np.ndarray, " n"]:
-    """Each row's log loss: cross-entropy, or its mean over classes for multi-label targets."""
-    if multi_label:
-        of_truth = np.where(targets > 0, probabilities, 1 - probabilities)
-        return -np.log(np.maximum(of_truth, _SMALLEST)).mean(axis=1)
-    return -np.log(np.maximum((probabilities * targets).sum(axis=1), _SMALLEST))
+_RESAMPLES = 4000
 
 
 def hits(probabilities: Matrix, targets: Matrix) -> Float[np.ndarray, " n"]:
@@ -28,22 +18,16 @@ def hits(probabilities: Matrix, targets: Matrix) -> Float[np.ndarray, " n"]:
     return targets[np.arange(len(targets)), probabilities.argmax(axis=1)].astype(float)
 
 
-def summarize(probabilities: Matrix, targets: Matrix, multi_label: bool) -> dict[str, float]:
+def summarize(probabilities: Matrix, targets: Matrix, task: Task) -> dict[str, float]:
     """Macro averages cover the classes that are present."""
     right, present = hits(probabilities, targets), targets.any(axis=0)
     summary = {
         "count": len(targets),
         "accuracy": float(right.mean()),
         "macro_accuracy": float(np.mean((right @ targets)[present] / targets.sum(axis=0)[present])),
-        "log_loss": float(losses(probabilities, targets, multi_label).mean()),
+        "log_loss": float(task.log_losses(probabilities, targets).mean()),
     }
-    if multi_label:
-        from sklearn.metrics import average_precision_score  # It takes a second to import.
-
-        columns = np.flatnonzero(present)
-        precisions = [average_precision_score(targets[:, c], probabilities[:, c]) for c in columns]
-        summary["mean_average_precision"] = float(np.mean(precisions))
-    return summary
+    return summary | task.extra_metrics(probabilities, targets)
 
 
 def _rows(scores: Scores, level: str) -> tuple[Matrix, Matrix]:
@@ -54,7 +38,7 @@ def _rows(scores: Scores, level: str) -> tuple[Matrix, Matrix]:
 
 
 def overall(scores: Scores) -> dict[str, Any]:
-    return {x: summarize(*_rows(scores, x), scores.multi_label) for x in ("segment", "clip")}
+    return {x: summarize(*_rows(scores, x), scores.task) for x in ("segment", "clip")}
 
 
 def calibration_error(scores: Scores) -> float:
@@ -67,12 +51,7 @@ def calibration_error(scores: Scores) -> float:
 
 def class_scores(scores: Scores) -> dict[str, dict[str, float]]:
     """Precision, recall and F1 over clips, for each class that is present or predicted."""
-    values, targets = scores.clip_probabilities, scores.targets > 0
-    given = (
-        values > THRESHOLD
-        if scores.multi_label
-        else np.arange(values.shape[1]) == values.argmax(1)[:, None]
-    )
+    given, targets = scores.task.decisions(scores.clip_probabilities), scores.targets > 0
     right, predicted, present = (given & targets).sum(0), given.sum(0), targets.sum(0)
     return {
         scores.labels[index]: {
@@ -92,7 +71,7 @@ def resampled(scores: Scores, level: str, groups: np.ndarray) -> Float[np.ndarra
     """
     owners = scores.owners if level == "segment" else np.arange(len(scores.clips))
     probabilities, targets = _rows(scores, level)
-    values = hits(probabilities, targets), losses(probabilities, targets, scores.multi_label)
+    values = hits(probabilities, targets), scores.task.log_losses(probabilities, targets)
     sums = np.array([np.bincount(groups[owners], x) for x in (*values, np.ones(len(owners)))])
     rng, count = np.random.default_rng(0), sums.shape[1]
     draws = (rng.multinomial(count, np.full(count, 1 / count)) for _ in range(_RESAMPLES))
@@ -123,7 +102,7 @@ def untested_classes(scores: Scores) -> list[str]:
 def metrics_of(scores: Scores) -> dict[str, Any]:
     """The `segment` and `clip` blocks, then the same pair for each class, device and city."""
     clips, groups = scores.clips, {}
-    if not scores.multi_label:
+    if scores.task.is_exclusive:
         groups["by_class"] = clips["label"].to_numpy()
     for column in ("device", "city"):
         if column in clips:

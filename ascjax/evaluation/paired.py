@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import stdtrit
 
-from ascjax.data.dataset import clip_names
-from ascjax.data.splits import group_ids
+from ascjax.datasets.dataset import clip_names
+from ascjax.datasets.splits import group_ids
 from ascjax.errors import UserError
 from ascjax.evaluation.metrics import resampled, untested_classes
 from ascjax.evaluation.scores import Scores

@@ -133,11 +133,13 @@ def spectrogram(log_mel: np.ndarray, seconds: float, band_hz: np.ndarray) -> Fig
 def timeline(result: Prediction, events: Sequence[Event]) -> Figure:
     """A strip of the events, over the probability of each of the likeliest classes in time."""
     windows, labels, edges = result.timeline, result.labels, result.timeline.edges
-    likeliest = np.argsort(-windows.probabilities[windows.votes].max(axis=0))
-    shown = np.sort(likeliest[: _MOST_TAGS if result.multi_label else MAX_NAMED_CLASSES])
+    likeliest = np.argsort(-windows.probabilities[windows.non_silent].max(axis=0))
+    shown = np.sort(likeliest[: MAX_NAMED_CLASSES if result.task.is_exclusive else _MOST_TAGS])
     named = [labels[index] for index in shown]
     lanes = (
-        [x for x in named if x in {event.label for event in events}] if result.multi_label else []
+        [x for x in named if x in {event.label for event in events}]
+        if not result.task.is_exclusive
+        else []
     )
     heights = 0.22 * len(lanes) or 0.4, 0.22 * len(shown)
     figure = Figure(figsize=(9.6, 1 + sum(heights)), layout="constrained")

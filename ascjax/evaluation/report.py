@@ -18,17 +18,16 @@ import pandas as pd
 import soundfile
 from matplotlib.figure import Figure
 
-from ascjax import files, scales
-from ascjax.data import segments
-from ascjax.data.clips import read_clips
-from ascjax.data.dataset import audio_clips, clip_names, is_absolute
-from ascjax.data.recording import BadAudioError, Recording
+from ascjax.audio import segments
+from ascjax.audio.clips import read_clips
+from ascjax.audio.recording import BadAudioError, Recording
+from ascjax.datasets.dataset import audio_clips, clip_names, is_absolute
 from ascjax.evaluation import plots, summary, tables
 from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.scores import Scores
-from ascjax.evaluation.suspects import doubts
-from ascjax.frontends import log_mel
-from ascjax.inference.saved import SavedModel
+from ascjax.frontends import log_mel, scales
+from ascjax.inference.model import Model
+from ascjax.system import files
 
 _CLIPS = "report-clips"
 _MISTAKES, _SUSPECTS = 6, 12
@@ -48,20 +47,17 @@ class Mistake:
 def write_page(
     folder: Path,
     title: str,
-    sections: Sequence[tables.Table | tuple[str, Figure]],
-    mistakes: Sequence[Mistake] = (),
-    heading: str = "Most confident mistakes",
+    sections: Sequence[Any],
+    headline: str = "",
     links: Sequence[str] = (),
 ) -> None:
-    """Writes a report of tables and captioned figures. `links` are the folders of runs."""
+    """Writes a page of tables, mistakes and figures. `links` are the folders of runs."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     shown = [
-        part if isinstance(part, tables.Table) else {"title": part[0], "picture": _uri(part[1])}
-        for part in sections
+        {"title": x[0], "picture": _uri(x[1])} if isinstance(x, tuple) else x for x in sections
     ]
-    template = environment.get_template("report.html")
-    page = template.render(
-        title=title, sections=shown, mistakes=mistakes, heading=heading, links=links
+    page = environment.get_template("report.html").render(
+        title=title, headline=headline, sections=shown, links=links
     )
     files.write(folder / "report.html", page.encode(errors="replace"))
 
@@ -71,42 +67,41 @@ def write_report(
     title: str,
     scores: Scores,
     metrics: dict[str, Any],
-    model: SavedModel | None = None,
+    model: Model | None = None,
     leading: Sequence[tables.Table] = (),
     shows_suspects: bool = False,
     clips: pd.DataFrame | None = None,
 ) -> None:
     """The report of a run, an evaluation or a cross-validation. `clips` are all of a run's."""
-    sections: list[Any] = [
-        *leading,
-        tables.overall_table(metrics),
-        *tables.robustness_tables(metrics),
-    ]
+    sections: list[Any] = []
+    if scores.task.is_exclusive:
+        sections.append(("Confusion matrix, in clips", plots.confusion(scores)))
+    sections += [*leading, *tables.group_tables(metrics), *tables.robustness_tables(metrics)]
     if (history := folder / "history.jsonl").is_file():
         lines = [json.loads(line) for line in history.read_bytes().splitlines()]
         sections.append(("Learning curves", plots.learning_curves(lines)))
     if (record := folder / "range_test.json").is_file():
         sections.append(("Range test", plots.range_test(files.read_json(record))))
-    if not scores.multi_label:
-        sections.append(("Confusion matrix, in clips", plots.confusion(scores)))
-    sections += [*tables.group_tables(metrics), ("Calibration", plots.calibration(scores))]
+    sections.append(("Calibration", plots.calibration(scores)))
     if model and (banks := _filterbanks(model)):
-        sections.append(("Filterbank", plots.filterbank(*banks, model.config.audio.sample_rate)))
+        sections.append(("Filterbank", plots.filterbank(*banks, model.spec.framing.sample_rate)))
     sections.append(summary.data_table(scores.clips if clips is None else clips))
     sections += [summary.config_table(model.config)] if model else []
     if shows_suspects:
-        doubt, heading = doubts(scores), "The labels most likely to be wrong"
+        doubt, heading = scores.doubts, "The labels most likely to be wrong"
         shown = np.argsort(-doubt)[: min(_SUSPECTS, np.count_nonzero(doubt > 0.5))]
-        return write_page(folder, title, sections, list(_mistakes(scores, shown, folder)), heading)
-    wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
-    shown = wrong[np.argsort(-scores.clip_probabilities[wrong].max(axis=1))][:_MISTAKES]
-    write_page(folder, title, sections, list(_mistakes(scores, shown, folder)))
+    else:
+        wrong = np.flatnonzero(hits(scores.clip_probabilities, scores.targets) == 0)
+        shown = wrong[np.argsort(-scores.clip_probabilities[wrong].max(axis=1))][:_MISTAKES]
+        heading = "Most confident mistakes"
+    mistakes = {"title": heading, "mistakes": list(_mistakes(scores, shown, folder))}
+    first = [tables.overall_table(metrics), *[mistakes] * bool(len(shown))]
+    write_page(folder, title, [*first, *sections], tables.headline(metrics))
 
 
-def _filterbanks(model: SavedModel) -> tuple[np.ndarray, np.ndarray] | None:
+def _filterbanks(model: Model) -> tuple[np.ndarray, np.ndarray] | None:
     """The initial and the learned taps, for a network that has a filterbank to show."""
-    network = model.network
-    taps_of = network.optional("filterbank", lambda _: None)
+    taps_of: Any = model.spec.network.traits.filterbank
     if (learned := taps_of(model.variables["params"])) is None:
         return None
     return taps_of(None), learned

@@ -15,16 +15,16 @@ import soxr
 from jaxtyping import Float
 from scipy.fft import irfft, next_fast_len, rfft
 
-from ascjax import progress
+from ascjax.audio.clips import Clip, by_file, read_clips
+from ascjax.audio.recording import BadAudioError, InMemory, Recording, Samples
 from ascjax.augment import microphone
-from ascjax.cores import THREADS
-from ascjax.data.clips import Clip, by_file, read_clips
-from ascjax.data.dataset import audio_clips
-from ascjax.data.recording import BadAudioError, InMemory, Recording, Samples
-from ascjax.data.splits import evenly_spaced
+from ascjax.datasets.dataset import audio_clips
+from ascjax.datasets.splits import evenly_spaced
 from ascjax.evaluation.scores import Scores
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.prediction import Prediction
+from ascjax.system import progress
+from ascjax.system.cores import THREADS
 
 RATE = 48_000  # Microphones' responses are at this rate.
 
@@ -94,7 +94,7 @@ def robustness(
 
     It takes the first half minute of each clip, and clips from every class up to `most_seconds`.
     """
-    segment = min(member.config.audio.segment_seconds for member in classifier.members)
+    segment = min(x.spec.framing.length / x.spec.framing.sample_rate for x in classifier.members)
     seconds = np.minimum(segment * np.bincount(scores.owners), _CLIP_SECONDS).mean()
     count = int(np.clip(most_seconds / seconds, 1, len(scores.clips)))
     by_class = np.argsort(scores.clips["label"].to_numpy(), kind="stable")

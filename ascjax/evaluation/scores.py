@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from ascjax import files, outputs
-from ascjax.data.coverage import window_labels
-from ascjax.data.dataset import identity_columns, label_indices, one_hot
-from ascjax.inference.prediction import Prediction, label_of
+from ascjax.datasets.coverage import window_labels
+from ascjax.datasets.dataset import identity_columns, label_indices, one_hot
+from ascjax.inference.prediction import Prediction
+from ascjax.system import files, outputs
+from ascjax.tasks import MULTI_LABEL, SINGLE_LABEL, Task
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,24 @@ class Scores:
     segment_probabilities: Float[np.ndarray, "segments classes"]
     segment_targets: Bool[np.ndarray, "segments classes"]
     owners: Int[np.ndarray, " segments"]
-    multi_label: bool = False
+    task: Task = SINGLE_LABEL
     trained_devices: tuple[str, ...] = ()
 
     @property
     def targets(self) -> Float[np.ndarray, "clips classes"]:
         """A multi-label clip also has the labels of the spans that overlap it."""
-        if self.multi_label:
+        if not self.task.is_exclusive:
             firsts = np.flatnonzero(np.diff(self.owners, prepend=-1))
             return np.maximum.reduceat(self.segment_targets, firsts).astype(np.float32)
-        return _own_targets(self.clips, self.labels, self.multi_label)
+        return _own_targets(self.clips, self.labels, self.task)
 
     @property
     def predicted(self) -> list[str]:
-        return [label_of(x, self.labels, self.multi_label) or "" for x in self.clip_probabilities]
+        return [self.task.label(x, self.labels) for x in self.clip_probabilities]
+
+    @property
+    def doubts(self) -> Float[np.ndarray, " clips"]:
+        return self.task.doubts(self.clip_probabilities, self.targets)
 
     def subset(self, keep: np.ndarray) -> "Scores":
         """The clips where the boolean `keep` is true."""
@@ -53,25 +58,27 @@ class Scores:
         )
 
 
-def _own_targets(clips: pd.DataFrame, labels: Sequence[str], multi_label: bool) -> np.ndarray:
-    return one_hot(label_indices(clips, labels, multi_label), len(labels))
+def _own_targets(clips: pd.DataFrame, labels: Sequence[str], task: Task) -> np.ndarray:
+    return one_hot(label_indices(clips, labels, task), len(labels))
 
 
 def scores_of(clips: pd.DataFrame, predictions: Sequence[Prediction]) -> Scores:
     """The clips gain the column `reason`, which says why the model has no answer, or is empty."""
-    labels, multi_label = predictions[0].labels, predictions[0].multi_label
-    timelines = [(x.timeline, x.timeline.votes) for x in predictions]
-    owners = np.repeat(np.arange(len(clips)), [votes.sum() for _, votes in timelines])
-    spans = np.concatenate([x.spans[votes] for x, votes in timelines])
-    truth = window_labels(clips, labels, multi_label, owners, spans)
+    labels, task = predictions[0].labels, predictions[0].task
+    timelines = [(x.timeline, x.timeline.non_silent) for x in predictions]
+    owners = np.repeat(np.arange(len(clips)), [counted.sum() for _, counted in timelines])
+    spans = np.concatenate([x.spans[counted] for x, counted in timelines])
+    truth = window_labels(clips, labels, task, owners, spans)
     return Scores(
         clips=clips.assign(reason=[x.reason or "" for x in predictions]),
         labels=labels,
         clip_probabilities=np.stack([x.probabilities for x in predictions]),
-        segment_probabilities=np.concatenate([x.probabilities[votes] for x, votes in timelines]),
+        segment_probabilities=np.concatenate(
+            [x.probabilities[counted] for x, counted in timelines]
+        ),
         segment_targets=one_hot(truth, len(labels)) > 0,
         owners=owners,
-        multi_label=multi_label,
+        task=task,
     )
 
 
@@ -102,7 +109,10 @@ def save_scores(scores: Scores, folder: Path) -> None:
         np.savez_compressed(
             file,
             clips=np.frombuffer(clips.encode(), np.uint8),
-            **{name: value for name, value in vars(scores).items() if name != "clips"},
+            **{
+                name: value for name, value in vars(scores).items() if name not in ("clips", "task")
+            },
+            multi_label=not scores.task.is_exclusive,
         )
 
 
@@ -110,9 +120,10 @@ def load_scores(folder: Path) -> Scores:
     with np.load(folder / "scores.npz") as saved:
         table = json.loads(saved["clips"].tobytes())
         clips = pd.DataFrame(table["data"], columns=table["columns"])
-        labels, multi_label = tuple(saved["labels"].tolist()), bool(saved["multi_label"])
+        labels = tuple(saved["labels"].tolist())
+        task = MULTI_LABEL if saved["multi_label"] else SINGLE_LABEL
         # Before format 4, a segment had the labels of its own clip alone.
-        own = _own_targets(clips, labels, multi_label)[saved["owners"]] > 0
+        own = _own_targets(clips, labels, task)[saved["owners"]] > 0
         return Scores(
             clips=clips,
             labels=labels,
@@ -120,6 +131,6 @@ def load_scores(folder: Path) -> Scores:
             segment_probabilities=saved["segment_probabilities"],
             segment_targets=saved.get("segment_targets", own),
             owners=saved["owners"],
-            multi_label=multi_label,
+            task=task,
             trained_devices=tuple(saved["trained_devices"].tolist()),
         )

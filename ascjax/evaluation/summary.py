@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from ascjax.config import Config
-from ascjax.data.splits import group_ids
+from ascjax.datasets.splits import group_ids
 from ascjax.evaluation.tables import Table
 
 _ALWAYS_SHOWN = (

@@ -2,25 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
-from ascjax import files, outputs
-from ascjax.data.dataset import clip_names, identity_columns
+from ascjax.datasets.dataset import clip_names, identity_columns
 from ascjax.evaluation.scores import Scores
-
-
-def doubts(scores: Scores) -> Float[np.ndarray, " clips"]:
-    """From 0 to 1. Over 0.5, the model prefers another label to the given one.
-
-    A clip that is merely hard spreads its probability, and so stays near 0.5. A mislabelled one
-    gives nearly all of it to a single other class.
-    """
-    values, is_given = scores.clip_probabilities, scores.targets > 0
-    if scores.multi_label:
-        return np.abs(values - is_given).max(axis=1)
-    return (1 + (values * ~is_given).max(axis=1) - (values * is_given).max(axis=1)) / 2
+from ascjax.system import files, outputs
 
 
 def save_suspects(scores: Scores, clips: pd.DataFrame, path: Path) -> None:
@@ -30,7 +16,7 @@ def save_suspects(scores: Scores, clips: pd.DataFrame, path: Path) -> None:
     another label, and otherwise last.
     """
     judged = pd.DataFrame(
-        {"suggested": scores.predicted, "doubt": doubts(scores).round(4)}, clip_names(scores.clips)
+        {"suggested": scores.predicted, "doubt": scores.doubts.round(4)}, clip_names(scores.clips)
     )
     names = pd.Series(clip_names(clips), clips.index)
     table = identity_columns(clips).assign(label=clips["label"])

@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from ascjax import files
 from ascjax.errors import listing
+from ascjax.system import files
 
 # With fewer groups, a bootstrap's 95 % interval misses the truth far more than one time in twenty.
 MIN_GROUPS = 10
@@ -62,6 +62,13 @@ def _plain(text: str) -> str:
 
 def percent(fraction: float) -> str:
     return f"{100 * fraction:.1f} %"
+
+
+def headline(metrics: dict[str, Any]) -> str:
+    """The score in one sentence."""
+    clip, ends = metrics["clip"], (metrics.get("intervals") or {}).get("clip", {}).get("accuracy")
+    interval = f" (95 % interval: {100 * ends[0]:.0f} to {100 * ends[1]:.0f})" if ends else ""
+    return f"Right on {percent(clip['accuracy'])} of {clip['count']:,} test clips{interval}."
 
 
 def overall_table(metrics: dict[str, Any], title: str = "Test results") -> Table:

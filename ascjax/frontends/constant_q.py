@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from ascjax import scales
+from ascjax.frontends import scales
 from ascjax.frontends.contract import compiled, over_clips, require_positive
 from ascjax.frontends.stft import hann
 from ascjax.ops.framing import reflect

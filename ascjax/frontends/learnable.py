@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ascjax import scales
+from ascjax.frontends import scales
 
 TAPS = 251
 _HALF = TAPS // 2

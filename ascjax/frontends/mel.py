@@ -5,8 +5,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from ascjax import scales
 from ascjax.errors import UserError
+from ascjax.frontends import scales
 from ascjax.frontends.contract import compiled, over_clips, require_positive
 from ascjax.frontends.stft import stft
 from ascjax.ops.banded import band_powers

@@ -10,9 +10,9 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ascjax.cores import largest_divisor
 from ascjax.ops.banded import power_of
 from ascjax.ops.framing import pad_last
+from ascjax.system.cores import largest_divisor
 
 LogMel = Float[Array, "batch bins frames"]
 

@@ -1,6 +1,6 @@
 """The views of a batch of audio that networks take as input, and the shipped ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import jax
@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 from msgspec import Meta
 
-from ascjax import scales
 from ascjax.components import Part, Values, view
 from ascjax.errors import UserError, suggestion
-from ascjax.frontends.colour import coarse_spectrum
+from ascjax.frontends import scales
 from ascjax.frontends.constant_q import cqt
+from ascjax.frontends.long_term import coarse_spectrum
 from ascjax.frontends.mel import log_mel
+from ascjax.machine.backend import wide_dtype
 from ascjax.settings import MAX_SAMPLE_RATE, Count, FftSize, Positive
 
 Audio = Float[Array, "batch samples"]
@@ -32,7 +33,18 @@ class Views:
             raise AttributeError(name)
         raise UserError(
             f"The network reads views.{name}, but it is given only {sorted(vars(self))}. "
-            f"{suggestion(name, vars(self))} List every view that it reads in its input_views."
+            f"{suggestion(name, vars(self))} List every view that it reads in its input_views. A "
+            "head after frozen_features is given only what that returns."
+        )
+
+    @classmethod
+    def widened(cls, features: Mapping[str, Any]) -> Views:
+        """Frozen features in at least float32, from the cache or from a mixed-precision trunk."""
+        return cls(
+            **{
+                k: x if x.dtype == bool else x.astype(wide_dtype(x.dtype))
+                for k, x in features.items()
+            }
         )
 
     def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
@@ -103,7 +115,7 @@ def spectrogram(
         cqt_bins_per_octave: The CQT's resolution.
         floor: The least power that any log-mel or CQT takes the logarithm of.
         standardize: Give each segment's spectrogram a mean of 0 and a deviation of 1.
-        segment_rms: Scale each segment to this root mean square before any view but the waveform.
+        segment_rms: Scale each segment to this root mean square before the shipped log-mels.
             The model then ignores the recording's level.
     """
     shared: dict[str, Any] = {"sample_rate": sample_rate, "hop_length": hop_length}

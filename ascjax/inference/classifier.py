@@ -7,22 +7,23 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from ascjax import components, files, progress
-from ascjax.data.clips import Clip
-from ascjax.data.recording import BadAudioError, InMemory
-from ascjax.data.segments import Framing
+from ascjax import components
+from ascjax.audio.clips import Clip
+from ascjax.audio.recording import BadAudioError, InMemory
+from ascjax.audio.segments import Framing
+from ascjax.datasets.provenance import Provenance, combined
 from ascjax.errors import UserError, listing
 from ascjax.inference.audioset_model import named_model
-from ascjax.inference.decoding import Piece, pieces_of
 from ascjax.inference.engine import Packer
+from ascjax.inference.model import Model
+from ascjax.inference.pieces import Piece, pieces_of
 from ascjax.inference.prediction import Prediction
-from ascjax.inference.saved import SavedModel
+from ascjax.inference.scorer import Windows, mean_prediction
 from ascjax.inference.stream import Stream
-from ascjax.inference.verdict import Windows, mean_prediction, verdict
 from ascjax.machine.program_cache import cache_compilations
+from ascjax.system import files, progress
 
 MAX_OVERLAP = 0.95
 
@@ -32,20 +33,20 @@ Audio = ArrayLike | files.PathLike
 class Classifier:
     """The mean probabilities of its members, which may differ in everything but their labels."""
 
-    def __init__(self, members: Sequence[SavedModel], without: str | None = None) -> None:
+    def __init__(self, members: Sequence[Model], without: str | None = None) -> None:
         if not members:
             raise UserError("Give at least one model.")
-        self.members, self.labels = tuple(members), members[0].labels
-        self.multi_label = members[0].config.train.multi_label
-        for member in members:
-            if differing := set(member.labels) ^ set(self.labels):
+        self.members, first = tuple(members), members[0].spec
+        self.labels, self.task = first.labels, first.task
+        for spec in (member.spec for member in members):
+            if differing := set(spec.labels) ^ set(self.labels):
                 raise UserError(
                     "The models of an ensemble must have the same labels, but only some have "
                     f"{listing(map(repr, sorted(differing)))}."
                 )
-            if member.config.train.multi_label != self.multi_label:
+            if spec.task is not self.task:
                 raise UserError("An ensemble cannot mix multi-label and single-label models.")
-            if without and without not in (can := member.network.optional("optional_views", ())):
+            if without and without not in (can := spec.network.traits.optional_views):
                 only = f"This one can go without: {listing(can)}." if can else "This one has none."
                 raise UserError(
                     f"Only a model with a {without!r} branch to spare can go without it. {only}"
@@ -53,14 +54,15 @@ class Classifier:
         self._engines = [member.engine(without) for member in members]
 
     @property
-    def seen(self) -> np.ndarray:
-        """The fingerprints of the clips that any member learned from."""
-        return np.concatenate([member.seen for member in self.members])
+    def provenance(self) -> Provenance:
+        return combined([member.provenance for member in self.members])
 
-    @property
-    def devices(self) -> tuple[str, ...]:
-        """The recorders that any member learned from, where the data named them."""
-        return tuple(sorted({device for member in self.members for device in member.devices}))
+    def shared_framing(self) -> Framing:
+        """A stream or an export cuts its audio once, so the members must cut alike."""
+        first, *others = {x.spec.framing._replace(cutoff=None) for x in self.members}
+        if others:
+            raise UserError("These models differ in sample rate or segment length. Use each alone.")
+        return first
 
     def predict(
         self, audio: Audio, sample_rate: int | None = None, *, overlap: float = 0.0
@@ -82,11 +84,8 @@ class Classifier:
 
     def stream(self, sample_rate: int, *, overlap: float = 0.0) -> Stream:
         """Starts on live audio. Its windows are those of the same audio's timeline as a file."""
+        self.shared_framing()
         framings = [_framing(member, overlap) for member in self.members]
-        if len({framing._replace(cutoff=None) for framing in framings}) > 1:
-            raise UserError(
-                "These models differ in sample rate or segment length. Stream with each alone."
-            )
         return Stream(list(zip(self.members, self._engines, framings, strict=True)), sample_rate)
 
     def _predict_all(self, clips: Sequence[Clip], overlap: float) -> list[Prediction]:
@@ -149,7 +148,7 @@ class Classifier:
             yield from answered()
 
     def _merged(self, by_member: Sequence[Windows]) -> Prediction:
-        return mean_prediction(list(map(verdict, self.members, by_member, strict=False)))
+        return mean_prediction(list(map(Windows.prediction, by_member, self.members, strict=True)))
 
 
 def _clip(audio: Audio, sample_rate: int | None, name: str) -> Clip:
@@ -157,10 +156,11 @@ def _clip(audio: Audio, sample_rate: int | None, name: str) -> Clip:
     return Clip(os.fspath(audio) if is_file else InMemory(name, audio, sample_rate))  # type: ignore[arg-type]
 
 
-def _framing(member: SavedModel, overlap: float) -> Framing:
+def _framing(member: Model, overlap: float) -> Framing:
     if not 0 <= overlap <= MAX_OVERLAP:
         raise UserError(f"The overlap must be from 0 to {MAX_OVERLAP}, not {overlap}.")
-    return Framing.of(member.config.audio, overlap)
+    framing = member.spec.framing
+    return framing._replace(hop=max(1, round(framing.length * (1 - overlap))))
 
 
 def load(
@@ -179,4 +179,4 @@ def load(
     components.forget_traces()
     cache_compilations(cache_root := files.cache_root(cache_dir))
     members = [named_model(path, cache_root) for path in paths]
-    return Classifier([replace(x, familiar=None) if always_answer else x for x in members], without)
+    return Classifier([replace(x, detector=None) if always_answer else x for x in members], without)

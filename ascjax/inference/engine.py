@@ -2,26 +2,27 @@
 
 import collections
 import functools
+import hashlib
 import itertools
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
-from ascjax.data.segments import quantize
-from ascjax.data.store import Store
-from ascjax.frontends.colour import coarse_spectrum
+from ascjax.audio.segments import quantize
+from ascjax.frontends.long_term import coarse_spectrum
 from ascjax.frontends.views import Views
-from ascjax.inference.familiarity import Familiar
+from ascjax.inference import staging
+from ascjax.inference.ood import OodDetector
 from ascjax.machine import hosts, runtime
 from ascjax.models.network import Network, Variables, parameter_count
-from ascjax.tracing import staging
+from ascjax.store.store import Store
 
 _LIGHT_PARAMETERS = 250_000
 
@@ -30,53 +31,59 @@ Rows = tuple[np.ndarray, ...]
 Data = Any  # These are JAX's arrays on the device, and NumPy's once they are delivered.
 
 
-class Results(NamedTuple):
-    """A row for each segment. `spectra` are the coarse ones, and `peaks` are in any one unit.
+class Encoded(NamedTuple):
+    """For each segment: what the head reads, its long-term spectrum, and its peak in any unit."""
 
-    Only a model with a `Familiar` has `measures`. Only a panel has `summaries`, which lie side by
-    side in the order of their names.
-    """
+    features: Views
+    spectra: Float[Data, "n bands"]
+    peaks: Float[Data, " n"]
+
+
+class Results(NamedTuple):
+    """A row for each segment. Only a model with an out-of-distribution detector has `measures`."""
 
     logits: Float[Data, "n classes"]
     embeddings: Float[Data, "n latent"]
     spectra: Float[Data, "n bands"]
-    peaks: Float[Data, "n 1"]
+    peaks: Float[Data, " n"]
     measures: Float[Data, "n measures"]
-    summaries: Float[Data, "n values"]
 
 
-Deliver = Callable[[Results], object]
+Deliver = Callable[[Any], object]
 Owners = list[tuple[int, Deliver]]  # Each takes so many of a batch's rows.
 
 
-def forward(
-    network: Network,
-    variables: Variables,
-    audio: Float[Array, "batch samples"],
-    without: str | None = None,
+def encode(network: Network, variables: Variables, audio: Float[Array, "batch samples"]) -> Encoded:
+    pcm, gains = quantize(audio)  # Training read its audio from the store, rounded like this.
+    audio = pcm * gains[:, None]
+    features = network.encode(variables, network.views_of(audio))
+    return Encoded(features, coarse_spectrum(audio, network.sample_rate), gains)
+
+
+def classify(
+    network: Network, variables: Variables, encoded: Encoded, without: str | None = None
 ) -> Results:
     """The results, with no measures yet. `without` names a view to remove."""
-    pcm, gains = quantize(audio)
-    audio, nothing = pcm * gains[:, None], jnp.zeros((len(audio), 0))
-    views = Views(**vars(network.views_of(audio)) | ({without: None} if without else {}))
-    summaries = network.stage(variables, views, "summaries") if network.is_panel else {}
-    outputs, _ = network.apply(variables, Views(summaries=summaries) if summaries else views)
-    flat = jnp.hstack([nothing, *jax.tree.leaves(summaries)])
-    return Results(
-        *outputs, coarse_spectrum(audio, network.sample_rate), gains[:, None], nothing, flat
-    )
+    features = Views(**vars(encoded.features) | ({without: None} if without else {}))
+    outputs, _ = network.head(variables, features)
+    return Results(*outputs, encoded.spectra, encoded.peaks, encoded.spectra[:, :0])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _bound(network: Network, variables: Variables, without: str | None, size: int) -> Partial:
-    """`forward` with these weights. Seeds, folds and epochs share its programs."""
-    audio = jax.ShapeDtypeStruct((size, network.samples), np.float32)
-    return staging.bind(functools.partial(forward, network, without=without), variables, audio)
+def forward(network: Network, variables: Variables, audio: Float[Array, "n samples"]) -> Results:
+    return classify(network, variables, encode(network, variables, audio))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _bound(
+    stage: Callable[..., Any], network: Network, options: tuple, variables: Variables, like: Any
+) -> Partial:
+    """One stage with these weights, for inputs `like` these. Seeds and folds share its programs."""
+    return staging.bind(lambda weights, x: stage(network, weights, x, *options), variables, like)
 
 
 @jax.jit
-def _call(bound: Partial, audio: Array, gains: Array | None = None) -> Any:
-    return bound(audio if gains is None else audio * gains[:, None])
+def _call(bound: Partial, x: Any, gains: Array | None = None) -> Any:
+    return bound(x if gains is None else x * gains[:, None])
 
 
 @functools.cache
@@ -84,56 +91,105 @@ def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "ascjax-engine")
 
 
-class Engine:
-    """A network with its weights, on every local device. `sizes` are the batches that it runs."""
+class Encoder:
+    """A network's encoder, on every local device. `sizes` are the batches that it runs.
+
+    It is a program of its own, which the cache of features and every head share.
+    """
+
+    def __init__(self, network: Network, variables: Variables) -> None:
+        precision = "float32" if network.precision == "float32" else "auto"
+        self._network = replace(network, precision=precision, frozen=())
+        self._of_encoder, self._of_head = network.split(variables)
+        is_light = network.traits.is_light
+        is_light = parameter_count(variables) < _LIGHT_PARAMETERS if is_light is None else is_light
+        self.sizes = runtime.inference_batches(network.samples, is_light)
+        self.lanes = runtime.inference_lanes()
+        self._turns, self._lock = itertools.cycle(self.lanes), threading.Lock()
+        self._stages: dict[Any, Partial] = {}
+
+    def job(self, parts: list[Rows], size: int) -> Callable[[], Any]:
+        """The work of one batch, for any thread. Rows of zeros fill what the parts leave."""
+        device = next(self._turns)
+        return lambda: self._run([_joined(list(x), size) for x in zip(*parts, strict=True)], device)
+
+    def _run(self, batch: list[np.ndarray], device: Any) -> Any:
+        return jax.tree.map(np.asarray, _call(self._encoder(len(batch[0]), device), *batch))
+
+    def digest(self) -> bytes:
+        """A hash of the program, and of its results for some noise, which show its constants."""
+        shape = self.sizes[0], self._network.samples
+        noise = np.random.default_rng(0).normal(0, 0.05, shape).astype(np.float32)
+        bound = self._encoder(len(noise), self.lanes[0])
+        digest = hashlib.sha256(_call.lower(bound, noise).as_text().encode())
+        for leaf in jax.tree.leaves((bound, _call(bound, noise))):
+            digest.update(np.asarray(leaf).tobytes())
+        return digest.digest()
+
+    def _encoder(self, size: int, device: Any) -> Partial:
+        def bound() -> Partial:
+            network = replace(self._network, classes=2)  # Every set of labels shares the program.
+            audio = np.zeros((size, network.samples), np.float32)
+            return _bound(encode, network, (), self._of_encoder, audio)
+
+        return self._once(("encoder", size, device), bound)
+
+    def _once(self, key: tuple[str, int, Any], bound: Callable[[], Partial]) -> Partial:
+        """Each size is compiled, and each device gets the weights, on first use."""
+        with self._lock:
+            if key not in self._stages:
+                self._stages[key] = jax.device_put(bound(), key[-1])
+        return self._stages[key]
+
+
+class Engine(Encoder):
+    """The encoder, the head, and then the out-of-distribution detector if there is one."""
 
     def __init__(
         self,
         network: Network,
         variables: Variables,
         without: str | None = None,
-        familiar: Familiar | None = None,
+        detector: OodDetector | None = None,
     ) -> None:
-        precision = "float32" if network.precision == "float32" else "auto"
-        network = replace(network, precision=precision, frozen=())
-        is_light = network.optional("is_light", parameter_count(variables) < _LIGHT_PARAMETERS)
-        self.sizes, self.familiar = runtime.inference_batches(network.samples, is_light), familiar
-        self.lanes = runtime.inference_lanes()
-        self._turns = itertools.cycle(self.lanes)
-        # Each size is compiled, and each device gets the weights, on first use.
-        bound = functools.cache(lambda size: _bound(network, variables, without, size))
-        self._model = functools.cache(lambda size, device: jax.device_put(bound(size), device))
+        super().__init__(network, variables)
+        self._without, self._detector = without, detector
 
-    def job(self, parts: list[Rows], size: int) -> Callable[[], Results]:
-        """The work of one batch, for any thread. Rows of zeros fill what the parts leave."""
-        model = self._model(size, next(self._turns))
+    def _run(self, batch: list[np.ndarray], device: Any) -> Results:
+        encoded = _call(self._encoder(len(batch[0]), device), *batch)
 
-        def run() -> Results:
-            batch = (_joined(list(arrays), size) for arrays in zip(*parts, strict=True))
-            results = Results(*map(np.array, _call(model, *batch)))
-            if not self.familiar:
-                return results
-            return results._replace(measures=self.familiar.measures(*results[1:3]))
+        def bound() -> Partial:
+            return _bound(classify, self._network, (self._without,), self._of_head, encoded)
 
-        return run
+        head = self._once(("head", len(batch[0]), device), bound)
+        results = Results(*map(np.array, _call(head, encoded)))
+        if not self._detector:
+            return results
+        return results._replace(
+            measures=self._detector.measures(results.embeddings, results.spectra)
+        )
 
     def results_of(
-        self, store: Store, segments: Int[np.ndarray, " n"], keep: Callable[[Results], np.ndarray]
-    ) -> Float[np.ndarray, "n columns"]:
-        """What `keep` takes from the results of stored segments.
+        self, store: Store, segments: Int[np.ndarray, " n"], embed: bool = False
+    ) -> Results:
+        """The results for stored segments. Embeddings are large, so they come only with `embed`.
 
         Every host must call it, and takes a share of the work.
         """
 
-        def own(chosen: np.ndarray) -> np.ndarray:
+        def own(chosen: np.ndarray) -> Results:
             packer, results, step = Packer(self), [], max(self.sizes[0], 16)
-            for first in range(0, len(chosen), step):
-                some = chosen[first : first + step]
+            dropped = slice(None if embed else 0)
+
+            def keep(x: Results) -> None:
+                results.append(x._replace(embeddings=x.embeddings[:, dropped].copy()))
+
+            for some in np.split(chosen, range(step, len(chosen), step)):
                 is_pcm = runtime.sends_pcm()
                 rows = (store.read(some), store.gains[some]) if is_pcm else (store.audio(some),)
-                packer.add(rows, lambda x: results.append(keep(x)))
+                packer.add(rows, keep)
             packer.finish()
-            return np.concatenate(results)
+            return Results(*map(np.concatenate, zip(*results, strict=True)))
 
         return hosts.shared_out(own, segments)
 
@@ -150,7 +206,7 @@ class Packer:
     Results are delivered in the order of the rows, in the thread that calls `add` and `finish`.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Encoder) -> None:
         self._engine, self._count, self._last_size = engine, 0, engine.sizes[1]
         self._waiting: collections.deque[tuple[Rows, Deliver]] = collections.deque()
         self._running: collections.deque[tuple[Future, Owners]] = collections.deque()
@@ -174,7 +230,7 @@ class Packer:
             self._launch(size)
         self._collect(leaving=0)
 
-    def _next_batch(self, size: int) -> tuple[Callable[[], Results], Owners]:
+    def _next_batch(self, size: int) -> tuple[Callable[[], Any], Owners]:
         parts, owners, room = [], [], min(size, self._count)
         self._count -= room
         while room:
@@ -198,8 +254,8 @@ class Packer:
             _deliver(future.result(), owners)
 
 
-def _deliver(results: Results, owners: Owners) -> None:
-    first = 0
+def _deliver(results: Any, owners: Owners) -> None:
+    (leaves, structure), first = jax.tree.flatten(results), 0
     for count, deliver in owners:
-        deliver(Results(*(x[first : first + count] for x in results)))
+        deliver(jax.tree.unflatten(structure, [x[first : first + count] for x in leaves]))
         first += count

@@ -1,6 +1,6 @@
 """Turns a timeline into a few labelled stretches, by a decoder that knows that scenes last.
 
-It finds the labelling with the highest sum of log probabilities, less a price for each change of
+It finds the labelling with the highest sum of log probabilities, less a penalty for each change of
 label, among those in which no event is shorter than a minimum. So a few odd windows do not break a
 stretch, while a real change is placed where the evidence turns.
 """
@@ -11,14 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ascjax.inference.timeline import THRESHOLD, Timeline
-
-SCENE_SECONDS, SOUND_SECONDS = 10.0, 1.0
+from ascjax.inference.timeline import Timeline
+from ascjax.tasks import Task
 
 # Probabilities are floored here, so that one confident wrong window cannot split an event.
 _LEAST_PROBABILITY = 0.05
 # A change of label costs this much for each window of the minimum length.
-_PRICE = 2.5
+_TRANSITION_PENALTY = 2.5
 # Leaving out a window of familiar sound costs more than any label for it.
 _UNLABELLED = -5.0
 
@@ -32,23 +31,11 @@ class Event(NamedTuple):
     confidence: float
 
 
-def default_min_seconds(clip_seconds: float | None, multi_label: bool) -> float:
-    """The shortest event, for a model whose shortest class had clips of this length.
-
-    The price of a change hides events that are not well over the minimum, so a sound that is
-    shorter than a scene gets half of its length.
-    """
-    most = SOUND_SECONDS if multi_label else SCENE_SECONDS
-    if clip_seconds is None or clip_seconds >= 0.9 * SCENE_SECONDS:
-        return most
-    return min(most, clip_seconds / 2)
-
-
 def events_of(
     timeline: Timeline,
     labels: Sequence[str],
     is_heard: Bool[np.ndarray, " windows"],
-    multi_label: bool,
+    task: Task,
     min_seconds: float,
     most_unfamiliarity: float = np.inf,
 ) -> list[Event]:
@@ -63,10 +50,10 @@ def events_of(
     stretches = np.split(rows, np.flatnonzero(is_break) + 1)
     # A recording whose sound is shorter than the minimum can still be one event.
     least = int(np.clip(np.ceil(wanted - 0.1), 1, max(map(len, stretches))))
-    price = _PRICE * (least - 1 if multi_label else min(least, wanted))
+    penalty = _TRANSITION_PENALTY * (min(least, wanted) if task.is_exclusive else least - 1)
     found = []
     for stretch in (x for x in stretches if len(x) >= least):
-        for index, own in _runs(timeline, stretch, multi_label, least, price):
+        for index, own in _runs(timeline, stretch, task, least, penalty):
             if np.median(timeline.unfamiliarity[own]) <= most_unfamiliarity:
                 start, end = float(edges[own[0]]), float(edges[own[-1] + 1])
                 confidence = float(timeline.probabilities[own, index].mean())
@@ -75,25 +62,25 @@ def events_of(
 
 
 def _runs(
-    timeline: Timeline, rows: Int[np.ndarray, " n"], multi_label: bool, least: int, price: float
+    timeline: Timeline, rows: Int[np.ndarray, " n"], task: Task, least: int, penalty: float
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each run of one class among these windows: the class, and its windows."""
     values = timeline.probabilities[rows].astype(np.float32)
     # Each class of a multi-label model has its own track, on which it competes only with a gap.
-    present = np.flatnonzero(values.max(0) > THRESHOLD)[:, None]
-    classes = present if multi_label else np.arange(values.shape[1])[None]
+    present = np.flatnonzero(task.decisions(values).any(0))[:, None]
+    classes = np.arange(values.shape[1])[None] if task.is_exclusive else present
     # A day has many windows, so their scores are worked out in place.
     scores = np.ones((len(values), len(classes), classes.shape[1] + 1), np.float32)
     scores[..., :-1] = values[:, classes]
-    if multi_label:
+    if not task.is_exclusive:
         scores[..., -1] -= scores[..., 0]
     is_unfamiliar = timeline.unfamiliarity[rows] > 1
     scores[is_unfamiliar, :, :-1] /= 2
     np.log(np.maximum(scores, _LEAST_PROBABILITY, out=scores), out=scores)
-    if not multi_label:
+    if task.is_exclusive:
         scores[..., -1] = _UNLABELLED
     scores[is_unfamiliar, :, -1] = 0
-    for own, path in zip(classes, best_paths(scores, least, price).T, strict=True):
+    for own, path in zip(classes, best_paths(scores, least, penalty).T, strict=True):
         firsts = np.flatnonzero(np.diff(path, prepend=-1))
         for state, run in zip(path[firsts], np.split(rows, firsts[1:]), strict=True):
             if state < len(own):
@@ -101,15 +88,15 @@ def _runs(
 
 
 def best_paths(
-    scores: Float[np.ndarray, "windows tracks states"], least: int, price: float
+    scores: Float[np.ndarray, "windows tracks states"], least: int, penalty: float
 ) -> Int[np.ndarray, "windows tracks"]:
     """Viterbi decoding of each track. Every state but the last must last for `least` windows.
 
-    Each stretch of such a state costs the `price`. The last state, a gap, is free.
+    Each stretch of such a state costs the `penalty`. The last state, a gap, is free.
     """
     count, tracks, states = scores.shape
-    lengths, prices = np.full(states, least), np.full(states, float(price))
-    lengths[-1], prices[-1] = 1, 0
+    lengths, penalties = np.full(states, least), np.full(states, float(penalty))
+    lengths[-1], penalties[-1] = 1, 0
     # Row `least + t` has the best total of the first `t` windows, whichever state they end in.
     totals = np.full((least + count + 1, tracks), -np.inf)
     totals[least], best = 0, np.full((tracks, states), -np.inf)
@@ -120,7 +107,7 @@ def best_paths(
         recent -= scores[t - 1 - least] if t > least else 0
         stretch = recent.copy()
         stretch[:, -1] = scores[t - 1, :, -1]
-        begun, continued = totals[least + t - lengths].T + stretch - prices, best + scores[t - 1]
+        begun, continued = totals[least + t - lengths].T + stretch - penalties, best + scores[t - 1]
         is_new[t - 1], best = begun > continued, np.maximum(begun, continued)
         totals[least + t], leaders[t - 1] = best.max(1), best.argmax(1)
     paths = np.zeros((count, tracks), int)

@@ -8,9 +8,9 @@ from typing import IO, Any
 import numpy as np
 
 from ascjax.errors import UserError, listing
-from ascjax.files import marked, write_rows
 from ascjax.inference.events import Event
-from ascjax.inference.prediction import Prediction, Window, label_of
+from ascjax.inference.prediction import Prediction, Window
+from ascjax.system.files import marked, write_rows
 
 Results = Iterable[tuple[str, Prediction]]
 
@@ -123,7 +123,7 @@ def write_dcase(file: IO[str], labels: Sequence[str], results: Results) -> None:
         names.add(name)
         row = [
             name,
-            label_of(result.probabilities, labels, multi_label=False),
+            labels[int(result.probabilities.argmax())],
             *_rounded(result.probabilities[order]),
         ]
         write_rows(file, [row], "\t", for_programs=True)

@@ -1,16 +1,17 @@
 """What a classifier says about one recording."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
 
-from ascjax.data import silence
+from ascjax.audio import silence
 from ascjax.errors import UserError
-from ascjax.inference.events import SCENE_SECONDS, Event, events_of
-from ascjax.inference.timeline import THRESHOLD, Timeline
+from ascjax.inference.events import Event, events_of
+from ascjax.inference.timeline import Timeline
+from ascjax.tasks import SINGLE_LABEL, Task
 
 Reason = Literal["silent", "unfamiliar"]
 
@@ -38,11 +39,11 @@ class Prediction:
     probabilities: Float[np.ndarray, " classes"]
     timeline: Timeline
     embedding: Float[np.ndarray, " latent"]
-    multi_label: bool = False
+    task: Task = SINGLE_LABEL
     knows_silence: bool = False
     unfamiliarity: float = 0.0
     cause: str | None = None
-    min_seconds: float = SCENE_SECONDS
+    min_seconds: float = SINGLE_LABEL.event_seconds
 
     @property
     def reason(self) -> Reason | None:
@@ -54,7 +55,7 @@ class Prediction:
     @property
     def label(self) -> str | None:
         """The answer. A multi-label model joins its classes with ";". None is no answer."""
-        return None if self.reason else label_of(self.probabilities, self.labels, self.multi_label)
+        return None if self.reason else self.task.label(self.probabilities, self.labels) or None
 
     def windows(self) -> Iterator[Window]:
         """The rows of the timeline, each with its own answer."""
@@ -62,7 +63,7 @@ class Prediction:
         rows = timeline.spans, timeline.probabilities, timeline.silent, timeline.unfamiliarity
         for span, values, is_silent, score in zip(*rows, strict=True):
             reason = self._reason(is_silent, score)
-            label = None if reason else label_of(values, self.labels, self.multi_label)
+            label = None if reason else self.task.label(values, self.labels) or None
             yield Window(float(span[0]), float(span[1]), label, reason, values, float(score))
 
     def events(self, min_seconds: float | None = None) -> list[Event]:
@@ -75,22 +76,12 @@ class Prediction:
             raise UserError(f"min_seconds must be 0 or more, not {min_seconds}.")
         if self.reason == "silent":
             return []
-        is_heard = self.timeline.votes | self.knows_silence
+        is_heard = self.timeline.non_silent | self.knows_silence
         # A recording with no answer has events only where it is far more familiar than as a whole.
         limit = np.median(self.timeline.unfamiliarity[is_heard]) / 2 if self.reason else np.inf
-        return events_of(self.timeline, self.labels, is_heard, self.multi_label, min_seconds, limit)
+        return events_of(self.timeline, self.labels, is_heard, self.task, min_seconds, limit)
 
     def _reason(self, is_silent: bool, unfamiliarity: float) -> Reason | None:
         if is_silent:
             return None if self.knows_silence else "silent"
         return "unfamiliar" if unfamiliarity > 1 else None
-
-
-def label_of(
-    probabilities: Float[np.ndarray, " classes"], labels: Sequence[str], multi_label: bool
-) -> str | None:
-    """The likeliest class, or every class over the threshold with the likeliest first."""
-    if not multi_label:
-        return labels[int(probabilities.argmax())]
-    ranked = np.argsort(-probabilities, kind="stable")
-    return ";".join(labels[i] for i in ranked[probabilities[ranked] > THRESHOLD]) or None

@@ -1,10 +1,8 @@
 """The `model/` folder: safetensors and JSON. Loading unpickles nothing and runs no code."""
 
-import functools
 import hashlib
 import json
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -13,92 +11,48 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Int
 
-from ascjax import files, format1
-from ascjax.config import Config, stored
-from ascjax.data.copies import NO_SKETCHES, Sketches
+from ascjax.config import Config, format1, stored
+from ascjax.datasets.provenance import Provenance
 from ascjax.errors import UserError
-from ascjax.inference.engine import Engine
-from ascjax.inference.events import default_min_seconds
-from ascjax.inference.familiarity import Familiar
-from ascjax.models.network import Network, Variables
+from ascjax.inference.model import Model, spec_of
+from ascjax.inference.ood import OodDetector
+from ascjax.models.network import Variables
+from ascjax.store.copies import NO_SKETCHES, Sketches
+from ascjax.system import files
 
 _WEIGHTS, _SEEN, _FAMILIAR = "weights.safetensors", "seen.safetensors", "familiar.safetensors"
-_SINCE_FORMAT_4 = "clip_seconds", "hears_brief_sounds", "weights_revision"
+_SINCE_FORMAT_4 = "clip_seconds", "hears_brief_sounds"
 
 
-@dataclass(frozen=True)
-class SavedModel:
-    """`seen` fingerprints the clips that shaped the weights, and their locations.
-
-    A model `knows_silence` if one of its classes consists of digital silence. A loaded one names
-    its `users_augmentations`, which its config lacks unless their plugin is loaded.
-
-    `clip_seconds` is the usual length of the clips of its shortest class. A multi-label model that
-    `hears_brief_sounds` gives a recording every class that one window clearly has. `sketches`
-    recognise re-encoded copies of the seen clips. `weights_revision` is the commit of the Hugging
-    Face weights that it started from.
-    """
-
-    config: Config
-    labels: tuple[str, ...]
-    variables: Variables
-    seen: Int[np.ndarray, " clips"]
-    devices: tuple[str, ...] = ()
-    temperature: float = 1.0
-    knows_silence: bool = False
-    users_augmentations: tuple[str, ...] = ()
-    familiar: Familiar | None = None
-    clip_seconds: float | None = None
-    hears_brief_sounds: bool = False
-    sketches: Sketches = NO_SKETCHES
-    weights_revision: str | None = None
-
-    @property
-    def min_event_seconds(self) -> float:
-        return default_min_seconds(self.clip_seconds, self.config.train.multi_label)
-
-    @property
-    def network(self) -> Network:
-        return self.config.network(len(self.labels))
-
-    @functools.cached_property
-    def clip_gain(self) -> float | None:
-        """A panel pools the logits of a clip's windows. Other models average probabilities."""
-        is_pooled = self.network.is_panel and not self.config.train.multi_label
-        return float(self.variables["fitted"]["clip_gain"]) if is_pooled else None
-
-    def engine(self, without: str | None = None) -> Engine:
-        # With a branch removed, the embedding is no longer the one whose averages are known.
-        return Engine(self.network, self.variables, without, None if without else self.familiar)
-
-
-def save_model(model: SavedModel, folder: Path) -> None:
+def save_model(model: Model, folder: Path) -> None:
     """Writes `folder`, which appears only once it is whole."""
+    spec, provenance = model.spec, model.provenance
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)  # A killed save may have left it.
     weights = {
         name: _rounded(name, array, model.config)
         for name, array in _by_name(model.variables).items()
     }
-    arrays = {_WEIGHTS: weights, _SEEN: {"fingerprints": model.seen, **model.sketches._asdict()}}
-    if model.familiar:
+    seen = {"fingerprints": provenance.seen, **provenance.sketches._asdict()}
+    arrays = {_WEIGHTS: weights, _SEEN: seen}
+    if model.detector:
         arrays[_FAMILIAR] = {
-            k: np.asarray(x, order="C") for k, x in model.familiar._asdict().items()
+            k: np.asarray(x, order="C") for k, x in model.detector._asdict().items()
         }
     contents = list(map(safetensors.numpy.save, arrays.values()))
     for name, content in zip(arrays, contents, strict=True):
         files.write(partial / name, content)
     description = {
         "format_version": stored.FORMAT_VERSION,
-        "labels": model.labels,
-        "sample_rate": model.config.audio.sample_rate,
-        "temperature": model.temperature,
-        "devices": model.devices,
-        "knows_silence": model.knows_silence,
-        "knows_familiar": model.familiar is not None,
-        **{name: getattr(model, name) for name in _SINCE_FORMAT_4},
+        "labels": spec.labels,
+        "sample_rate": spec.framing.sample_rate,
+        "temperature": spec.temperature,
+        "devices": provenance.devices,
+        "knows_silence": spec.knows_silence,
+        "knows_familiar": model.detector is not None,
+        **{name: getattr(spec, name) for name in _SINCE_FORMAT_4},
+        "weights_revision": provenance.revision,
         "config": stored.to_stored(model.config),
     }
     files.write_json(
@@ -145,7 +99,7 @@ def _widened(weights: dict[str, np.ndarray]) -> Variables:
     return unflatten_dict({tuple(map(unquote, name.split("/"))): x for name, x in wide.items()})
 
 
-def load_model(path: files.PathLike) -> SavedModel:
+def load_model(path: files.PathLike) -> Model:
     """Reads a run's folder, or the `model/` folder inside it."""
     given = Path(path).expanduser()
     folder = given if (given / "model.json").is_file() else given / "model"
@@ -170,19 +124,18 @@ def load_model(path: files.PathLike) -> SavedModel:
         description = format1.completed(description) if version == 1 else description
         settings = description["config"]
         plugins = settings.get("plugins", ())
-        model = SavedModel(
-            config=stored.from_stored(settings, f"The model in {folder}", to_predict=True),
-            labels=tuple(description["labels"]),
-            variables=_widened(weights),
-            seen=seen["fingerprints"],
-            devices=tuple(description["devices"]),
-            temperature=description["temperature"],
-            knows_silence=description["knows_silence"],
-            users_augmentations=tuple(x["name"] for x in plugins if x["kind"] == "augmentation"),
-            familiar=Familiar(**familiar[0]) if familiar else None,
-            sketches=Sketches(seen["codes"], seen["owners"]) if version >= 4 else NO_SKETCHES,
-            **{name: description[name] for name in _SINCE_FORMAT_4 if version >= 4},
+        config = stored.from_stored(settings, f"The model in {folder}", to_predict=True)
+        learned = ["temperature", "knows_silence", *_SINCE_FORMAT_4 * (version >= 4)]
+        spec = spec_of(config, tuple(description["labels"]), **{x: description[x] for x in learned})
+        provenance = Provenance(
+            seen["fingerprints"],
+            Sketches(seen["codes"], seen["owners"]) if version >= 4 else NO_SKETCHES,
+            tuple(description["devices"]),
+            description.get("weights_revision"),
         )
+        detector = OodDetector(**familiar[0]) if familiar else None
+        augmentations = tuple(x["name"] for x in plugins if x["kind"] == "augmentation")
+        model = Model(spec, _widened(weights), config, provenance, detector, augmentations)
         if "checksum" not in description:
             _check_values(model)
         if "checksum" not in description and version == 1:
@@ -204,12 +157,12 @@ def _code_of(plugins: list[dict[str, Any]]) -> str:
     return " or ".join(parts)
 
 
-def _fits(model: SavedModel) -> bool:
-    own, expected = _by_name(model.variables), _by_name(model.network.shapes())
+def _fits(model: Model) -> bool:
+    own, expected = _by_name(model.variables), _by_name(model.spec.network.shapes())
     return own.keys() == expected.keys() and all(own[x].shape == expected[x].shape for x in own)
 
 
-def _check_values(model: SavedModel) -> None:
+def _check_values(model: Model) -> None:
     """Finds what damage it can in a model that has no checksum."""
     if not _fits(model):
         raise ValueError("its weights do not fit its labels and settings")

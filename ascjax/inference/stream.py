@@ -6,22 +6,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ascjax.data import silence
-from ascjax.data.recording import MAX_CHANNELS, BadAudioError, Block, Samples, as_floats, mixer
-from ascjax.data.segments import Cutter, Framing, Segments
+from ascjax.audio import silence
+from ascjax.audio.recording import MAX_CHANNELS, BadAudioError, Block, Samples, as_floats, mixer
+from ascjax.audio.segments import Cutter, Framing, Segments
 from ascjax.errors import UserError
 from ascjax.inference.engine import Engine, Packer
+from ascjax.inference.model import Model
 from ascjax.inference.prediction import Prediction, Window
-from ascjax.inference.saved import SavedModel
-from ascjax.inference.verdict import Windows, mean_prediction, verdict
+from ascjax.inference.scorer import Windows, mean_prediction
 
 
 class Stream:
     """It keeps about one window of audio, however long it runs."""
 
-    def __init__(
-        self, members: Sequence[tuple[SavedModel, Engine, Framing]], sample_rate: int
-    ) -> None:
+    def __init__(self, members: Sequence[tuple[Model, Engine, Framing]], sample_rate: int) -> None:
         mixer(sample_rate, 1)  # This refuses a sample rate that is out of range.
         self._members, self._rate, self._is_closed = members, sample_rate, False
         self._cutters = {framing: Cutter(sample_rate, framing) for _, _, framing in members}
@@ -76,10 +74,10 @@ class Stream:
         return list(mean_prediction(answers).windows())
 
 
-def _prediction(model: SavedModel, engine: Engine, segments: list[Segments]) -> Prediction:
+def _prediction(model: Model, engine: Engine, segments: list[Segments]) -> Prediction:
     windows, packer = Windows(), Packer(engine)
     for audio, spans in segments:
-        windows.expect(spans, silence.activity(audio, model.config.audio.sample_rate))
+        windows.expect(spans, silence.activity(audio, model.spec.framing.sample_rate))
         packer.add((audio,), windows.receive)
     packer.finish()
-    return verdict(model, windows)
+    return windows.prediction(model)

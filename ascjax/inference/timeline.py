@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ascjax.data import silence
-
-THRESHOLD = 0.5  # A multi-label model gives the classes whose probability is over this.
+from ascjax.audio import silence
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,9 @@ class Timeline:
         return self.activities != silence.SOUND
 
     @property
-    def votes(self) -> Bool[np.ndarray, " windows"]:
+    def non_silent(self) -> Bool[np.ndarray, " windows"]:
         """The windows that stand for the recording: those with sound, or all if it has none."""
-        return silence.voters(self.activities)
+        return silence.non_silent(self.activities)
 
     @property
     def edges(self) -> Float[np.ndarray, " windows+1"]:
@@ -39,10 +37,10 @@ class Timeline:
         return np.concatenate([self.spans[:1, 0], turns, self.spans[-1:, 1]])
 
     def smoothed(self, seconds: float) -> "Timeline":
-        """Averages each window that votes with those whose centres are within half of `seconds`."""
-        centres, reach = self.spans[self.votes].mean(axis=1), seconds / 2 + 1e-6
+        """Averages each non-silent window with those within half of `seconds` of it."""
+        centres, reach = self.spans[self.non_silent].mean(axis=1), seconds / 2 + 1e-6
         first, last = np.searchsorted(centres, [centres - reach, centres + reach])
         values = np.column_stack([self.probabilities, self.unfamiliarity])
-        sums = np.pad(np.cumsum(values[self.votes], axis=0), [(1, 0), (0, 0)])
-        values[self.votes] = (sums[last] - sums[first]) / (last - first)[:, None]
+        sums = np.pad(np.cumsum(values[self.non_silent], axis=0), [(1, 0), (0, 0)])
+        values[self.non_silent] = (sums[last] - sums[first]) / (last - first)[:, None]
         return replace(self, probabilities=values[:, :-1], unfamiliarity=values[:, -1])

@@ -98,14 +98,19 @@ def any_host(flag: bool) -> bool:
     return bool(multihost_utils.process_allgather(np.bool_(flag)).any())
 
 
-def shared_out(work: Callable[[np.ndarray], np.ndarray], items: np.ndarray) -> np.ndarray:
-    """`work(items)`, with a row for each item, of which each host computes an equal share."""
+def shared_out[T](work: Callable[[np.ndarray], T], items: np.ndarray) -> T:
+    """`work(items)`, whose arrays have a row for each item. Each host computes an equal share."""
     if (count := jax.process_count()) == 1:
         return work(items)
     shares = np.resize(items, (count, -(-len(items) // count)))
     own = work(shares[jax.process_index()])
     wait_for_all()
-    return np.asarray(multihost_utils.process_allgather(own, tiled=True))[: len(items)]
+
+    def gathered(x: np.ndarray) -> np.ndarray:
+        rows = multihost_utils.process_allgather(x, tiled=True) if x.size else x.repeat(count, 0)
+        return np.asarray(rows)[: len(items)]
+
+    return jax.tree.map(gathered, own)
 
 
 def wait_for_all() -> None:

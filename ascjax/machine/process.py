@@ -7,8 +7,8 @@ import os
 
 import jax
 
-from ascjax.cores import THREADS
 from ascjax.machine import memory
+from ascjax.system.cores import THREADS
 
 _MAX_CPU_DEVICES = 16
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import jax
 
-from ascjax.cores import THREADS, largest_divisor
 from ascjax.errors import UserError
 from ascjax.machine import memory
 from ascjax.machine.backend import on_cpu
+from ascjax.system.cores import THREADS, largest_divisor
 
 # Training audio and a vmapped range test may each take this share of a device's memory.
 _RESIDENT_SHARE, _VMAPPED_SHARE = 0.4, 0.4

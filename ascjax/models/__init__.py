@@ -1,5 +1,5 @@
 """The shipped networks, a file each, and the wrapper that runs any network."""
 
-from ascjax.models import fusion, panel, resnext, texture, transformer, yamnet
+from ascjax.models import ensemble, fusion, resnext, texture, transformer, yamnet
 
-__all__ = ["fusion", "panel", "resnext", "texture", "transformer", "yamnet"]
+__all__ = ["ensemble", "fusion", "resnext", "texture", "transformer", "yamnet"]

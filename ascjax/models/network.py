@@ -1,10 +1,16 @@
-"""Any network, shipped or a user's, with its views: what training and prediction both run."""
+"""Any network, shipped or a user's, as an encoder and a head.
 
+The encoder is the network's views of the audio, followed by its `frozen_features` if it has those.
+The head is its `__call__`.
+"""
+
+import contextlib
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -13,15 +19,38 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ascjax.components import Part
-from ascjax.errors import UserError, suggestion
+from ascjax.errors import UserError, listing, suggestion
 from ascjax.frontends.views import Views, computed
 from ascjax.machine import backend
 from ascjax.machine.parallel import WHOLE, Shard
 from ascjax.models.adapter import Adapter, is_within
+from ascjax.models.stacking import TrainingSet
 
 Variables = dict[str, Any]  # Flax's collections, such as "params" and "batch_stats".
 Weights = dict[tuple[str, ...], np.ndarray]  # The same, by path.
 Outputs = tuple[Float[Array, "batch classes"], Float[Array, "batch latent"]]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The attributes that a network's class may add. docs/extending.md describes them.
+
+    `prefit` runs before training, and returns the collection "fitted", which gets no gradients.
+    A network with a `pooling_gain` has its windows' logits pooled, and not their probabilities.
+    """
+
+    input_views: tuple[str, ...] = ()
+    optional_views: tuple[str, ...] = ()
+    head_layers: tuple[str, ...] = ()
+    is_light: bool | None = None
+    retired_for: str | None = None
+    check_views: Callable[[Views], None] = lambda _: None
+    unused_settings: Callable[[], Mapping[str, str]] = dict
+    filterbank: Callable[[Any], np.ndarray | None] = lambda _: None
+    import_weights: Callable[[dict[str, np.ndarray], Weights], Weights] | None = None
+    frozen_features: Callable[[Views], Mapping[str, Array]] | None = None
+    prefit: Callable[[TrainingSet], Mapping[str, Any]] | None = None
+    pooling_gain: Callable[[Variables], float | None] = lambda _: None
 
 
 @dataclass(frozen=True)
@@ -44,78 +73,74 @@ class Network:
         min_max = any(view.values.get("min_max") for view in self.views)
         return self.part(classes=self.classes, sample_rate=self.sample_rate, min_max=min_max)
 
-    def optional(self, name: str, default: Any = None) -> Any:
-        """One of the attributes that a network's class may add to say more about itself."""
-        return getattr(self.module, name, default)
-
-    @property
-    def is_panel(self) -> bool:
-        return self.optional("is_panel", False)
+    @functools.cached_property
+    def traits(self) -> Traits:
+        module, names = self.module, [x.name for x in fields(Traits)]
+        return Traits(**{name: getattr(module, name) for name in names if hasattr(module, name)})
 
     def views_of(self, audio: Float[Array, "batch samples"]) -> Views:
         return Views(**{x.name: computed(x, audio, self.sample_rate) for x in self.views})
 
-    def init(self, key: PRNGKeyArray) -> Variables:
-        views = self.views_of(jnp.zeros((1, self.samples), jnp.float32))
-        variables = dict(self.module.init(key, views, train=False))
-        if not variables.get("params"):
-            raise UserError(f"The network {self.part.name!r} has no parameters to train.")
-        for path, value in flatten_dict(variables).items():
-            if not hasattr(value, "dtype"):
+    def encode(self, variables: Variables, views: Views) -> Views:
+        """What the head reads. An encoder always runs as it does in prediction."""
+        if not self.traits.frozen_features:
+            return views
+        with self._adapted(WHOLE):
+            try:
+                features: Any = self.module.apply(variables, views, method="frozen_features")
+            except flax.errors.ModifyScopeVariableError as error:
                 raise UserError(
-                    f"Each of a network's variables must be one array, but {'/'.join(path)} is a "
-                    f"{type(value).__name__}. What a network sows is not added to its loss."
-                )
-        return variables
+                    "frozen_features may change no variable. Give its batch norms "
+                    "use_running_average=True."
+                ) from error
+        return Views.widened(
+            features | {k: x for k, x in vars(views).items() if k == "as_recorded"}
+        )
 
-    def shapes(self) -> Variables:
-        """The variables' shapes and types, found without computing anything."""
-        with backend.target(backend.PLAIN):
-            return jax.eval_shape(lambda: self.init(jax.random.key(0)))
-
-    def apply(
+    def head(
         self,
         variables: Variables,
-        views: Views,
+        encoded: Views,
         key: PRNGKeyArray | None = None,
         shard: Shard = WHOLE,
     ) -> tuple[Outputs, Variables]:
         """The outputs, and the new state. A `key`, for dropout, means that this is training."""
-        result, head_input, state = self._run(variables, views, key, shard)
-        if self.is_panel:  # Its logits may have an axis of experts.
-            return result, state
-        return self._outputs(result, head_input, views), state
-
-    def stage(self, variables: Variables, views: Views, name: str) -> Any:
-        """What a panel has computed by the stage "summaries" or "opinions"."""
-        return self._run(variables, views, None, WHOLE, stage=name)[0]
-
-    def _run(
-        self, variables: Variables, views: Views, key: Any, shard: Shard, **options: Any
-    ) -> tuple[Any, Any, Variables]:
-        is_mixed = backend.compute_dtype(self.precision) == jnp.bfloat16
-        adapter, train = Adapter(is_mixed, shard, self.frozen, self.classes), key is not None
+        train = key is not None
         # A layer that asks for a stream that is not here draws from "params".
         keys: Any = None if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         mutable = [name for name in variables if train and name != "params"]
-        precision = jax.default_matmul_precision(None if is_mixed else "highest")
-        with nn.intercept_methods(adapter), precision:
+        with self._adapted(shard) as adapter:
             result, state = self.module.apply(
-                variables, views, train=train, rngs=keys, mutable=mutable, **options
+                variables, encoded, train=train, rngs=keys, mutable=mutable
             )
         before = flatten_dict(variables)
         after = {
             path: before[path] if is_within(path[1:], self.frozen) else x
             for path, x in flatten_dict(state).items()
         }
-        return result, adapter.head_input, unflatten_dict(after)
+        return self._outputs(result, adapter.head_input, encoded, train), unflatten_dict(after)
 
-    def _outputs(self, result: Any, head_input: Any, views: Views) -> Outputs:
+    def apply(
+        self, variables: Variables, views: Views, *training: Any
+    ) -> tuple[Outputs, Variables]:
+        """The encoder, and then the head."""
+        return self.head(variables, self.encode(variables, views), *training)
+
+    @contextlib.contextmanager
+    def _adapted(self, shard: Shard) -> Iterator[Adapter]:
+        is_mixed = backend.compute_dtype(self.precision) == jnp.bfloat16
+        adapter = Adapter(is_mixed, shard, self.frozen, self.classes)
+        precision = jax.default_matmul_precision(None if is_mixed else "highest")
+        with nn.intercept_methods(adapter), precision:
+            yield adapter
+
+    def _outputs(self, result: Any, head_input: Any, views: Views, train: bool) -> Outputs:
         is_pair = isinstance(result, tuple) and len(result) == 2
         logits, embedding = result if is_pair else (result, head_input)
         rows = jax.tree.leaves(views)[0].shape[0]
         has_rows = getattr(embedding, "shape", ())[:1] == (rows,)
-        if getattr(logits, "shape", None) != (rows, self.classes) or (is_pair and not has_rows):
+        shape = getattr(logits, "shape", ())[-2 * train :]  # Training may have an axis of heads.
+        if shape != (rows, self.classes) or (is_pair and not has_rows):
             raise UserError(
                 f"The network {self.part.name!r} must return logits shaped (batch, classes), here "
                 f"{(rows, self.classes)}, or those and an embedding with as many rows. It returns "
@@ -124,6 +149,55 @@ class Network:
         embedding = embedding if has_rows else logits
         wide = backend.wide_dtype(logits.dtype)
         return logits.astype(wide), embedding.reshape(rows, -1).astype(wide)
+
+    def init_encoder(self) -> tuple[Views, Variables]:
+        """One encoded example, and random weights. No seed changes them, so runs share a cache."""
+        views = self.views_of(jnp.zeros((1, self.samples), jnp.float32))
+        if not self.traits.frozen_features:
+            return views, {}
+        features, variables = self.module.init_with_output(
+            jax.random.key(0), views, method="frozen_features"
+        )
+        if not (
+            isinstance(features, Mapping) and all(x.shape[:1] == (1,) for x in features.values())
+        ):
+            raise UserError("frozen_features must return a dict of arrays, with a row per example.")
+        return Views(**features), dict(variables)
+
+    def init_head(self, key: PRNGKeyArray) -> Variables:
+        encoded, of_encoder = self.encoder_shapes()
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), encoded)
+        variables = dict(self.module.init(key, zeros, train=False))
+        if not variables.get("params"):
+            raise UserError(f"The network {self.part.name!r} has no parameters to train.")
+        if shared := variables["params"].keys() & of_encoder.get("params", {}).keys():
+            raise UserError(
+                f"frozen_features and __call__ both have a layer named {listing(shared)}. Give the "
+                'first a name of its own, such as name="trunk".'
+            )
+        for path, value in flatten_dict(variables).items():
+            if not hasattr(value, "dtype"):
+                raise UserError(
+                    f"Each of a network's variables must be one array, but {'/'.join(path)} is a "
+                    f"{type(value).__name__}. What a network sows is not added to its loss."
+                )
+        return variables
+
+    def encoder_shapes(self) -> tuple[Views, Variables]:
+        """The shapes and types of what `init_encoder` gives, found without computing anything."""
+        return _encoder_shapes(replace(self, classes=2, precision="auto", frozen=()))
+
+    def shapes(self) -> Variables:
+        with backend.target(backend.PLAIN):
+            head = jax.eval_shape(lambda: self.init_head(jax.random.key(0)))
+        return merged(self.encoder_shapes()[1], head)
+
+    def split(self, variables: Variables) -> tuple[Variables, Variables]:
+        """The encoder's variables, and the head's."""
+        own = flatten_dict(self.encoder_shapes()[1]) if self.traits.frozen_features else {}
+        flat = flatten_dict(variables).items()
+        encoder, head = ({p: x for p, x in flat if (p in own) == side} for side in (True, False))
+        return unflatten_dict(encoder), unflatten_dict(head)
 
     def class_axes(self) -> dict[tuple[str, ...], int]:
         """The variables that have an entry for each class, and the axis that those lie along."""
@@ -138,6 +212,16 @@ class Network:
         }
 
 
+@functools.lru_cache(maxsize=64)
+def _encoder_shapes(network: Network) -> tuple[Views, Variables]:
+    with backend.target(backend.PLAIN):
+        return jax.eval_shape(network.init_encoder)
+
+
+def merged(*parts: Variables) -> Variables:
+    return unflatten_dict({path: x for part in parts for path, x in flatten_dict(part).items()})
+
+
 def parameter_count(variables: Mapping[str, Any]) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
 
@@ -146,7 +230,7 @@ def parameter_count(variables: Mapping[str, Any]) -> int:
 def with_its_views(network: Network) -> Network:
     """Keeps only the views that the module reads. A trace shows which, if it does not say."""
     offered = {view.name: view for view in network.views}
-    read = dict.fromkeys(network.optional("input_views", ()))
+    read = dict.fromkeys(network.traits.input_views)
 
     def offer(name: str) -> Part:
         if name not in offered:
@@ -164,9 +248,12 @@ def with_its_views(network: Network) -> Network:
             audio = jnp.zeros((1, network.samples), jnp.float32)
             return computed(offer(name), audio, network.sample_rate)
 
+    entry: Any = (
+        {"method": "frozen_features"} if network.traits.frozen_features else {"train": False}
+    )
     if not read:
         with backend.target(backend.PLAIN):
-            jax.eval_shape(lambda: network.module.init(jax.random.key(0), Watched(), train=False))
+            jax.eval_shape(lambda: network.module.init(jax.random.key(0), Watched(), **entry))
     if not read:
         raise UserError(f"The network {network.part.name!r} reads none of its views.")
     return replace(network, views=tuple(map(offer, read)))
@@ -178,4 +265,4 @@ def check(network: Network) -> None:
     with backend.target(backend.PLAIN):
         audio = jax.ShapeDtypeStruct((1, network.samples), np.float32)
         views = jax.eval_shape(network.views_of, audio)
-    network.optional("check_views", lambda _: None)(views)
+    network.traits.check_views(views)

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ascjax.components import network
-from ascjax.cores import largest_divisor
 from ascjax.frontends.views import Views
 from ascjax.layers import BatchNorm, Dense, PooledBlock
 from ascjax.layers.basic import dropout, hidden_layers
 from ascjax.machine import backend
 from ascjax.models.network import Outputs
 from ascjax.settings import Fraction, Width, Widths
+from ascjax.system.cores import largest_divisor
 
 _LAST_BANDS = 4
 

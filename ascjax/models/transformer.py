@@ -16,8 +16,8 @@ from ascjax.errors import UserError
 from ascjax.frontends.contract import over_clips
 from ascjax.frontends.mel import kaldi_filterbank
 from ascjax.frontends.views import Audio, Views, at_level
+from ascjax.models.ensemble import PretrainedEnsemble
 from ascjax.models.network import Weights
-from ascjax.models.panel import PretrainedPanel
 from ascjax.ops.banded import band_powers
 from ascjax.ops.framing import pad_last, whole_frames
 from ascjax.settings import Count, Positive, Width
@@ -121,7 +121,7 @@ def _fitted_to(positions: Float[Array, "rows columns width"], columns: int) -> A
 
 
 @network("ast_panel")
-class ASTPanel(PretrainedPanel):
+class ASTEnsemble(PretrainedEnsemble):
     """The defaults are the sizes of the published model.
 
     Settings:
@@ -134,14 +134,14 @@ class ASTPanel(PretrainedPanel):
     trunk_depth: Annotated[int, Meta(ge=1, le=256)] = 12
     trunk_heads: Count = 12
 
-    input_views = (*PretrainedPanel.input_views, "ast_mel")  # type: ignore[assignment]
+    input_views = (*PretrainedEnsemble.input_views, "ast_mel")  # type: ignore[assignment]
     is_light = False
 
-    @nn.nowrap
-    def summarize(self, views: Views) -> dict[str, Array]:
+    @nn.compact
+    def frozen_features(self, views: Views) -> dict[str, Array]:
         trunk = Trunk(self.trunk_width, self.trunk_depth, self.trunk_heads, name="trunk")
         middle, top = trunk(views.ast_mel)
-        return super().summarize(views) | {"middle": middle, "top": top}
+        return super().frozen_features(views) | {"middle": middle, "top": top}
 
     def check_views(self, views: Views) -> None:
         super().check_views(views)

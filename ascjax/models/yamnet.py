@@ -18,8 +18,8 @@ from ascjax.frontends.stft import hann
 from ascjax.frontends.views import Audio, Views, at_level
 from ascjax.layers import Dense
 from ascjax.machine import backend
+from ascjax.models.ensemble import PretrainedEnsemble
 from ascjax.models.network import Outputs, Weights
-from ascjax.models.panel import PretrainedPanel
 from ascjax.ops.banded import band_powers
 from ascjax.ops.blockwise import channels_last
 from ascjax.ops.depthwise import depthwise_convolve
@@ -134,7 +134,7 @@ class YAMNet(nn.Module):
 
 
 @network("yamnet_panel")
-class YAMNetPanel(PretrainedPanel):
+class YAMNetEnsemble(PretrainedEnsemble):
     """Scenes differ most in YAMNet's middle layers, and single sounds in its last ones.
 
     Settings:
@@ -143,17 +143,17 @@ class YAMNetPanel(PretrainedPanel):
 
     width_multiplier: Multiplier = 1.0
 
-    input_views = (*PretrainedPanel.input_views, "yamnet_mel")  # type: ignore[assignment]
+    input_views = (*PretrainedEnsemble.input_views, "yamnet_mel")  # type: ignore[assignment]
 
-    @nn.nowrap
-    def summarize(self, views: Views) -> dict[str, Array]:
+    @nn.compact
+    def frozen_features(self, views: Views) -> dict[str, Array]:
         layers = Trunk(self.width_multiplier, name="trunk")(views.yamnet_mel)
         # Roots even out the ReLUs' long tails. The offset keeps their gradient finite.
         middle, top = (
             jnp.sqrt(jnp.hstack([_mean(layers[number]) for number in numbers]) + 1e-4)
             for numbers in ((11, 17), (23, 27))
         )
-        return super().summarize(views) | {"middle": middle, "top": top}
+        return super().frozen_features(views) | {"middle": middle, "top": top}
 
 
 def _mean(x: Float[Array, "batch h w channels"]) -> Float[Array, "batch channels"]:

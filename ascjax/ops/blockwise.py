@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ascjax.cores import largest_divisor
+from ascjax.system.cores import largest_divisor
 
 Pair = tuple[int, int]
 

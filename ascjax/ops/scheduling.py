@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from ascjax.cores import THREADS, largest_divisor
 from ascjax.machine.backend import is_plain, on_cpu
+from ascjax.system.cores import THREADS, largest_divisor
 
 _CACHED_VALUES = 2**19
 _SAMPLES_PER_THREAD = 2**18

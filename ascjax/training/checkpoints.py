@@ -13,9 +13,9 @@ import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
-from ascjax import files
 from ascjax.errors import UserError
 from ascjax.models.network import Variables
+from ascjax.system import files
 from ascjax.training.step import State
 
 # Each of orbax's threads logs a failed write with a traceback, before the caller hears of it.

@@ -1,24 +1,26 @@
 """What a run learns from: its segments, their targets and order, and any impulse responses."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from ascjax.audio import segments, silence
+from ascjax.audio.recording import BadAudioError
+from ascjax.audio.responses import read_responses
 from ascjax.config import Config
-from ascjax.data import segments, silence
-from ascjax.data.coverage import window_labels
-from ascjax.data.dataset import audio_clips, label_indices
-from ascjax.data.loader import Order, balancing_weights, capped_weights
-from ascjax.data.recording import BadAudioError
-from ascjax.data.responses import read_responses
+from ascjax.datasets.coverage import window_labels
+from ascjax.datasets.dataset import audio_clips, label_indices
 from ascjax.errors import UserError, listing
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.pooling import probabilities_of
-from ascjax.progress import say
-from ascjax.training.feed import Examples
+from ascjax.system.progress import say
+from ascjax.training.loader import Examples
+from ascjax.training.order import Order, balancing_weights, capped_weights
 from ascjax.training.prepare import Prepared
+
+_LEAST_KEPT = 0.25  # This share of each class's windows must lie outside shorter spans.
 
 
 def silent_classes(data: Prepared) -> set[str]:
@@ -39,7 +41,7 @@ def shortest_class_seconds(data: Prepared) -> float:
 
 def _is_worth_learning(data: Prepared, chosen: np.ndarray, owners: np.ndarray) -> np.ndarray:
     activities = data.store.activities[chosen]
-    has_sound = silence.voters(activities, owners) & (activities != silence.SILENT)
+    has_sound = silence.non_silent(activities, owners) & (activities != silence.SILENT)
     is_kept = has_sound | data.part("train")["label"].isin(silent_classes(data)).to_numpy()[owners]
     if not is_kept.all():
         say(f"Leaving out {np.count_nonzero(~is_kept):,} training segments of digital silence.")
@@ -52,11 +54,11 @@ def training_examples(data: Prepared, config: Config, teacher: Classifier | None
     if config.train.skip_silence:
         is_kept = _is_worth_learning(data, chosen, owners)
         chosen, owners = chosen[is_kept], owners[is_kept]
-    multi_label = config.train.multi_label
-    listed = clips[["label"]] if data.ignores_overlaps else clips
-    labels = window_labels(listed, data.labels, multi_label, owners, data.store.spans[chosen])
-    if not multi_label:  # A window that a shorter span has taken is learned from that span's clip.
-        is_own = labels[:, 0] == label_indices(clips, data.labels, multi_label)[owners, 0]
+    listed, task = clips[["label"]] if data.ignores_overlaps else clips, config.task
+    labels = window_labels(listed, data.labels, task, owners, data.store.spans[chosen])
+    if task.is_exclusive:  # A window that a shorter span has taken is learned from that span.
+        own = label_indices(clips, data.labels, task)[owners, 0]
+        _require_windows_left(data.labels, own, is_own := labels[:, 0] == own)
         chosen, owners, labels = chosen[is_own], owners[is_own], labels[is_own]
     device, takes_response = config.augment.impulse_response_device, np.ones(len(clips), bool)
     if device and "device" in clips:
@@ -75,6 +77,15 @@ def training_examples(data: Prepared, config: Config, teacher: Classifier | None
         takes_response=takes_response[owners],
         teacher=_teacher_targets(teacher, data, config, chosen, owners) if teacher else None,
     )
+
+
+def _require_windows_left(labels: Sequence[str], own: np.ndarray, is_kept: np.ndarray) -> None:
+    shares = pd.Series(is_kept).groupby(own).mean()
+    if lost := [repr(labels[index]) for index in shares.index[shares < _LEAST_KEPT]]:
+        raise UserError(
+            f"Spans with other labels cover nearly all of {listing(lost)}, and this model gives "
+            "one label at a time. Set --config.train.multi_label=true."
+        )
 
 
 def training_order(config: Config, examples: Examples, is_quiet: bool = False) -> Order:
@@ -105,8 +116,8 @@ def _teacher_targets(
     teacher: Classifier, data: Prepared, config: Config, chosen: np.ndarray, owners: np.ndarray
 ) -> Float[np.ndarray, "segments classes"]:
     """The teacher's softened probabilities for its window nearest to each training segment."""
-    multi_label, clips = config.train.multi_label, data.part("train")
-    if (unknown := set(data.labels) - set(teacher.labels)) or teacher.multi_label != multi_label:
+    task, clips = config.task, data.part("train")
+    if (unknown := set(data.labels) - set(teacher.labels)) or teacher.task is not task:
         lacks = f"lacks {listing(sorted(unknown))}" if unknown else "differs in train.multi_label"
         raise UserError(f"A teacher must know all of the data's labels, but this one {lacks}.")
     order, targets = [teacher.labels.index(label) for label in data.labels], []
@@ -118,8 +129,7 @@ def _teacher_targets(
             raise UserError(f"{source} {result}.")
         known = result.timeline.probabilities[segments.nearest(spans, result.timeline.spans)]
         known = known[:, order].clip(1e-12, 1 - 1e-12)
-        logits = np.log(known / (1 - known) if multi_label else known)
-        targets.append(probabilities_of(logits, multi_label, config.train.teacher_temperature))
+        targets.append(task.probabilities(task.logits(known) / config.train.teacher_temperature))
     return np.concatenate(targets, dtype=np.float32)
 
 

@@ -13,18 +13,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from ascjax import progress as display
 from ascjax.config import Train
-from ascjax.data.loader import Order
 from ascjax.errors import UserError
 from ascjax.machine import hosts, runtime
 from ascjax.machine.parallel import replicate
 from ascjax.models.network import Variables
+from ascjax.system import progress as display
 from ascjax.training.checkpoints import Checkpoints, Progress, on_host
-from ascjax.training.feed import Feed, dispatches
+from ascjax.training.loader import Loader, dispatches
 from ascjax.training.optimizers import one_cycle
+from ascjax.training.order import Order
 from ascjax.training.step import Constants, State
 
+_LINES = 5  # A run prints this many of its epochs. `history.jsonl` has them all.
 _STEPS_BETWEEN_VOTES = 16  # Hosts must agree to stop or to save, and a vote makes them wait.
 
 
@@ -35,7 +36,7 @@ class Job:
     settings: Train
     steps: Callable[..., tuple[State, jax.Array]]
     constants: Constants
-    feed: Feed
+    loader: Loader
     order: Order
     validate: Callable[[Variables], dict[str, Any]] | None
     record: Callable[[list[dict[str, Any]]], None]
@@ -48,7 +49,7 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
     if progress.step:
         display.say(f"Resuming at step {progress.step:,} of {total:,}.")
     job.record(progress.history)
-    state, constants = replicate((saved, job.constants), job.feed.devices)
+    state, constants = replicate((saved, job.constants), job.loader.devices)
     first_step, per_epoch = progress.step, job.order.steps_per_epoch
     groups = dispatches(first_step, total, per_epoch if job.validate else None)
     pending: collections.deque[tuple[range, jax.Array]] = collections.deque()
@@ -93,9 +94,7 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
         _noting_signals() as signals,
         display.bar("Training", total * size, "segments", progress.step * size) as advance,
     ):
-        for count, (steps, batches) in enumerate(
-            job.feed.batches(job.order.__getitem__, groups), 1
-        ):
+        for count, (steps, batches) in enumerate(job.loader.batches(job.order, groups), 1):
             step = steps.stop
             state, losses = job.steps(state, batches, constants, np.int32(step))
             losses.copy_to_host_async()
@@ -130,7 +129,8 @@ def _end_epoch(job: Job, progress: Progress, scores: dict[str, Any] | None) -> b
         "learning_rate": float(share * job.constants.peak_rate),
         "segments_per_second": progress.timed_segments / (progress.timed_seconds or math.inf),
     }
-    text = f"Epoch {line['epoch']}/{total // per_epoch}: loss {line['train_loss']:.3f}"
+    epochs = total // per_epoch
+    text = f"Epoch {line['epoch']}/{epochs}: loss {line['train_loss']:.3f}"
     is_best = False
     if scores:
         loss, accuracy = scores["segment"]["log_loss"], scores["clip"]["accuracy"]
@@ -141,7 +141,8 @@ def _end_epoch(job: Job, progress: Progress, scores: dict[str, Any] | None) -> b
     progress.history.append(line)
     progress.epoch_loss_sum = 0.0
     job.record(progress.history)
-    display.say(f"{text}, {line['segments_per_second']:,.1f} segments/s")
+    if line["epoch"] * _LINES // epochs > (line["epoch"] - 1) * _LINES // epochs:
+        display.say(f"{text}, {line['segments_per_second']:,.1f} segments/s")
     return is_best
 
 

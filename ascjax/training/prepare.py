@@ -5,28 +5,26 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
 from ascjax.config import Audio, Config
-from ascjax.data import formats, splits
-from ascjax.data.band import fitted_band
-from ascjax.data.copies import NO_SKETCHES, Sketches, copies_among
-from ascjax.data.dataset import (
+from ascjax.datasets import formats, splits
+from ascjax.datasets.band import fitted_band
+from ascjax.datasets.dataset import (
     Dataset,
     audio_clips,
     clip_names,
     label_indices,
     label_names,
-    split_labels,
 )
-from ascjax.data.store import Store, open_store
-from ascjax.data.workers import refuse_or_skip
+from ascjax.datasets.provenance import Provenance, are_from_new_devices
 from ascjax.errors import UserError, listing
-from ascjax.progress import say
+from ascjax.store.store import Store, open_store
+from ascjax.system.progress import say
+from ascjax.system.workers import refuse_or_skip
+from ascjax.tasks import MULTI_LABEL, Task
 
 
 @dataclass(frozen=True)
@@ -47,13 +45,6 @@ class Prepared:
 
     def part(self, split: str) -> pd.DataFrame:
         return self.clips[self.clips["split"] == split]
-
-
-class Known(NamedTuple):
-    """The clips that a donor or a teacher has learned from."""
-
-    seen: Int[np.ndarray, " marks"] = np.zeros(0, np.int64)
-    sketches: Sketches = NO_SKETCHES
 
 
 def decoded(
@@ -84,7 +75,7 @@ def prepare(
     dataset: Dataset,
     config: Config,
     holdout: str | None,
-    known: Known,
+    known: Provenance,
     cache_root: Path,
     skip_bad_files: bool,
     kept_split: Mapping[str, str] | None = None,
@@ -94,11 +85,11 @@ def prepare(
     `kept_split` has each clip's side in a stored run, whose split today's rule would not repeat.
     """
     dataset.require_labels()
-    multi_label = config.train.multi_label
-    if dataset.multi_label and not multi_label:
+    task = config.task
+    if task.is_exclusive and not dataset.task.is_exclusive:
         raise UserError(f"{dataset.source} is multi-label. Set --config.train.multi_label=true.")
     clips = splits.given_split(dataset, holdout).assign(path=dataset.paths())
-    if not (multi_label or kept_split):
+    if task.is_exclusive and not kept_split:
         require_single_labels(clips)
     has_validation = config.train.validation_fraction or (clips["split"] == "validation").any()
     if config.train.calibrate and not has_validation:
@@ -106,14 +97,12 @@ def prepare(
             "train.calibrate needs validation data. Set train.validation_fraction, give the data "
             "a validation split, or turn it off."
         )
-    labels_of(clips[clips["split"] != "unused"], multi_label)  # This fails before the slow part.
+    labels_of(clips[clips["split"] != "unused"], task)  # This fails before the slow part.
 
     sources = audio_clips(clips)
     store, audio, giveaways = decoded(clips, dataset.source, config, cache_root)
     clips = splits.with_identities(clips, store)
-    is_seen = clips["fingerprint"].isin(known.seen)
-    is_known_copy = clips.index.isin(copies_among(store.sketches, known.sketches))
-    clips = clips.assign(seen=is_seen | is_known_copy)
+    clips = clips.assign(seen=known.knows(clips, store.sketches))
     bad = clips.iloc[list(store.problems)].query("split != 'unused'")
     refuse_or_skip({sources[i]: store.problems[i] for i in bad.index}, skip_bad_files)
     clips = clips.drop(list(store.problems))
@@ -132,7 +121,7 @@ def prepare(
     say("Clips: " + ", ".join(f"{counts[split]:,} {split}" for split in counts.index) + ".")
     for text in giveaways:
         say(f"The files' format may give a class away: {text}.")
-    labels = labels_of(clips, multi_label)
+    labels = labels_of(clips, task)
     return Prepared(clips.drop(columns="seen"), store, labels, audio, giveaways, bool(kept_split))
 
 
@@ -147,7 +136,7 @@ def _say_how_clips_are_grouped(clips: pd.DataFrame) -> None:
 
 
 def require_single_labels(clips: pd.DataFrame) -> None:
-    if several := [text for text in clips["label"].unique() if len(split_labels(text, True)) > 1]:
+    if several := [text for text in clips["label"].unique() if len(MULTI_LABEL.names_in(text)) > 1]:
         first = clips[clips["label"] == several[0]].head(1)
         raise UserError(
             f"Some clips, such as {clip_names(first)[0]}, have several labels: "
@@ -156,27 +145,27 @@ def require_single_labels(clips: pd.DataFrame) -> None:
         )
 
 
-def labels_of(clips: pd.DataFrame, multi_label: bool) -> tuple[str, ...]:
+def labels_of(clips: pd.DataFrame, task: Task) -> tuple[str, ...]:
     """The classes to learn. A label that no training clip has is refused."""
-    every = label_names(clips, multi_label)
-    if multi_label:
+    every = label_names(clips, task)
+    if not task.is_exclusive:
         return every
-    labels = label_names(clips[clips["split"] == "train"], multi_label)
+    labels = label_names(clips[clips["split"] == "train"], task)
     if len(labels) < 2:
         raise UserError(f"Training needs clips of two classes or more, but has {list(labels)}.")
-    label_indices(clips, labels, multi_label)
+    label_indices(clips, labels, task)
     return labels
 
 
-def _is_exact_leak(clips: pd.DataFrame, known: Known) -> pd.Series:
+def _is_exact_leak(clips: pd.DataFrame, known: Provenance) -> pd.Series:
     is_test = clips["split"] == "test"
     return is_test & clips["fingerprint"].isin(np.r_[known.seen, clips["fingerprint"][~is_test]])
 
 
-def _without_seen_tests(clips: pd.DataFrame, known: Known) -> pd.DataFrame:
+def _without_seen_tests(clips: pd.DataFrame, known: Provenance) -> pd.DataFrame:
     is_test = clips["split"] == "test"
     is_copy = clips["seen"] | clips["copy_set"].isin(clips["copy_set"][~is_test])
-    is_copy &= ~splits.are_from_new_devices(clips, clips[~is_test].get("device", ()))
+    is_copy &= ~are_from_new_devices(clips, clips[~is_test].get("device", ()))
     leaked = _is_exact_leak(clips, known) | (is_test & is_copy)
     cause = "the model would learn from the same audio, here or through init_from or a teacher"
     if leaked.sum() == is_test.sum():

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from ascjax import progress
 from ascjax.config import RangeTest
-from ascjax.data.loader import Order
 from ascjax.errors import UserError
 from ascjax.machine import runtime
 from ascjax.machine.parallel import replicate
-from ascjax.training.feed import Feed, dispatches
+from ascjax.system import progress
+from ascjax.training.loader import Loader, dispatches
+from ascjax.training.order import Order
 from ascjax.training.step import Batch, Constants, Learner, State, programs, step_bytes
 
 _DIVISOR = 10
@@ -39,20 +39,20 @@ def run_range_test(
     learner: Learner,
     settings: RangeTest,
     start: State,
-    feed: Feed,
+    loader: Loader,
     seed: int,
     batch_size: int,
     responses: np.ndarray | None,
 ) -> RangeResult:
-    """Sweeps from the state `start` over fresh batches of `feed`'s examples."""
-    compiled, count = programs(learner), len(feed.examples.segments)
+    """Sweeps from the state `start` over fresh batches of `loader`'s examples."""
+    compiled, count = programs(learner), len(loader.examples.segments)
     rates = np.geomspace(settings.min_rate, settings.max_rate, settings.steps, dtype=np.float32)
     growth = np.float32((settings.max_rate / settings.min_rate) ** (1 / (settings.steps - 1)))
     fixed = Constants(np.int32(seed), rates[0], np.int32(1), responses, growth=growth)
 
     def batches_of(sweep: int) -> Iterator[tuple[range, Batch]]:
         order = Order(count, batch_size, (seed, 1 + sweep))
-        return feed.batches(order.__getitem__, dispatches(0, settings.steps))
+        return loader.batches(order, dispatches(0, settings.steps))
 
     most = settings.chunk_size or runtime.copies_that_fit(
         lambda: step_bytes(learner, start, next(batches_of(0))[1], fixed)
@@ -69,7 +69,7 @@ def run_range_test(
             if is_stacked := len(sweeps) > 1:
                 states = jax.tree.map(lambda *x: np.stack(x), *[start] * len(sweeps))
                 program, numbers = compiled.sweeps, sweeps
-            states, constants = replicate((states, fixed._replace(sweep=numbers)), feed.devices)
+            states, constants = replicate((states, fixed._replace(sweep=numbers)), loader.devices)
             results, done = [], 0
             for groups in zip(*map(batches_of, sweeps.tolist()), strict=True):
                 steps, batches = groups[0][0], [batch for _, batch in groups]

@@ -2,33 +2,35 @@
 
 import contextlib
 import dataclasses
-import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ascjax import components, files
+from ascjax import components
 from ascjax.config import Config
-from ascjax.data.copies import NO_SKETCHES, Sketches
-from ascjax.data.layouts import Data, load_dataset
-from ascjax.data.splits import location_fingerprints, with_familiarity
+from ascjax.datasets.layouts import Data, load_dataset
+from ascjax.datasets.provenance import Provenance, combined
+from ascjax.datasets.splits import fold_numbers, location_fingerprints, with_familiarity
 from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.robustness import robustness
 from ascjax.evaluation.scores import save_scores
 from ascjax.inference.classifier import Classifier, load
-from ascjax.inference.saved import SavedModel, as_stored, save_model
+from ascjax.inference.model import Model, spec_of
+from ascjax.inference.saved import as_stored, save_model
 from ascjax.machine import hosts, runtime
 from ascjax.machine.program_cache import cache_compilations
-from ascjax.models.network import Variables, parameter_count
-from ascjax.progress import say
+from ascjax.models.network import Variables, merged, parameter_count
 from ascjax.recipes import recipe
-from ascjax.training import panel, transfer
+from ascjax.system import files
+from ascjax.system.progress import say
+from ascjax.training import transfer
 from ascjax.training import workdir as folders
-from ascjax.training.checkpoints import Checkpoints, Progress
+from ascjax.training.checkpoints import Checkpoints, Progress, on_host
 from ascjax.training.examples import (
     epochs_of,
     impulse_responses,
@@ -37,13 +39,15 @@ from ascjax.training.examples import (
     training_examples,
     training_order,
 )
-from ascjax.training.familiarity import familiar_of
-from ascjax.training.feed import Feed
+from ascjax.training.features import with_features
+from ascjax.training.folds import Folds
+from ascjax.training.loader import Examples, Loader
 from ascjax.training.loop import Job, run_loop
-from ascjax.training.prepare import Known, Prepared, prepare
+from ascjax.training.ood import fitted_detector
+from ascjax.training.prepare import Prepared, prepare
 from ascjax.training.range_test import run_range_test
 from ascjax.training.scoring import score_split, validation_temperature
-from ascjax.training.step import Constants, learner_of, programs, starting_state
+from ascjax.training.step import Constants, State, learner_of, programs, starting_state, state_of
 
 # A run tries changed audio on this much of its test split. `evaluate --robustness` takes it all.
 _TRIAL_SECONDS = 300
@@ -81,7 +85,7 @@ def train(
     cache_root = files.cache_root(cache_dir)
     cache_compilations(cache_root)
     # These refuse before the slow part.
-    runtime.devices_for(config.train.batch_size, config.trains_on_summaries)
+    runtime.devices_for(config.train.batch_size, config.caches_features)
     transfer.check_parts(config.network(), config.train)
     with folders.locked(folder) if hosts.is_writer() else contextlib.nullcontext():
         config = folders.continued(folder, config)
@@ -92,26 +96,43 @@ def train(
         teacher = (
             load(settings.teacher.split(","), cache_dir=cache_root) if settings.teacher else None
         )
-        known = _known([*[donor] * bool(donor), *(teacher.members if teacher else ())])
+        known = combined([x.provenance for x in (donor, teacher) if x])
         kept = folders.kept_split(folder)
         prepared = prepare(dataset, config, holdout, known, cache_root, skip_bad_files, kept)
         if hosts.is_writer():
-            folders.claim(folder, config, prepared.clips, donor.revision if donor else None)
+            folders.claim(folder, config, prepared.clips, known.revision)
         if hosts.any_host(hosts.is_writer() and folders.is_finished(folder)):
             say(f"{folder} holds this run, finished. Give another --workdir to train again.")
             return files.read_json(folder / "metrics.json")
         config = dataclasses.replace(config, audio=prepared.audio)
         variables, progress = _fit(config, prepared, folder, donor, teacher, responses, on_epoch)
-        model = _model(config, prepared, variables, known, donor)
+        model = _model(config, prepared, variables, known)
         return _finish(model, prepared, progress, folder)
 
 
-def _known(sources: list[Any]) -> Known:
-    """Everything that some models or donors have learned from."""
-    return Known(
-        np.concatenate([Known().seen, *(x.seen for x in sources)]),
-        functools.reduce(Sketches.joined, (x.sketches for x in sources), NO_SKETCHES),
-    )
+def _start(
+    config: Config, data: Prepared, examples: Examples, donor: transfer.Donor | None, responses: Any
+) -> tuple[State, Variables, Examples]:
+    """The first state, the frozen variables that it leaves out, and the examples for its steps."""
+    settings, learner = config.train, learner_of(config, len(data.labels))
+    network, cached = learner.network, examples
+    start = starting_state(learner, config.seed, settings.batch_size)
+    variables = transfer.starting_variables(network, start.variables, data.labels, donor)
+    encoder, head = network.split(variables)
+    start = start._replace(variables=head)
+    if config.caches_features or network.traits.prefit:
+        cached = with_features(
+            examples, network, variables, learner.augmentations, settings.copies, responses
+        )
+    if network.traits.prefit:
+        clips = data.part("train")
+        folds = pd.Series(fold_numbers(clips, settings.blend_folds), clips.index)
+        numbers = folds[data.store.clips_of(cached.segments)].to_numpy()
+        fitted = network.traits.prefit(Folds(config, learner, start, cached, numbers))
+        head = merged(head, {"fitted": {k: np.asarray(x, np.float32) for k, x in fitted.items()}})
+    if settings.fine_tune:
+        return on_host(state_of(learner, merged(encoder, head))), {}, examples
+    return start._replace(variables=head), encoder, cached
 
 
 def _fit(
@@ -124,20 +145,12 @@ def _fit(
     on_epoch: Callable[[dict[str, Any]], object] | None,
 ) -> tuple[Variables, Progress]:
     settings, learner = config.train, learner_of(config, len(data.labels))
-    examples, trunk = training_examples(data, config, teacher), Variables()
-    if learner.network.is_panel:
-        start, examples, trunk = panel.prepared(config, data, examples, donor, responses)
-    else:
-        start = starting_state(learner, config.seed, settings.batch_size)
-        if donor:
-            variables = transfer.transplant(learner.network, start.variables, data.labels, donor)
-            start = start._replace(variables=variables)
-
-    def whole(variables: Variables) -> Variables:
-        return variables | {"params": variables["params"] | trunk}
-
-    devices = runtime.devices_for(settings.batch_size, learner.on_summaries)
-    feed = Feed(examples, settings.data_location, devices)
+    examples = training_examples(data, config, teacher)
+    start, frozen, examples = _start(config, data, examples, donor, responses)
+    if donor and frozen and hosts.is_writer():
+        folders.pin_encoder(folder, frozen)
+    devices = runtime.devices_for(settings.batch_size, config.caches_features)
+    loader = Loader(examples, settings.data_location, devices)
     order = training_order(config, examples)
     epochs = epochs_of(config, order)
     say(
@@ -151,7 +164,7 @@ def _fit(
         peak = files.read_json(record)["peak_rate"]
     elif peak is None:
         result = run_range_test(
-            learner, config.range_test, start, feed, config.seed, settings.batch_size, responses
+            learner, config.range_test, start, loader, config.seed, settings.batch_size, responses
         )
         peak = result.peak_rate
         say(f"The range test picked a peak rate of {peak:.3g}.")
@@ -159,7 +172,7 @@ def _fit(
             files.write_json(record, dataclasses.asdict(result))
 
     def validate(variables: Variables) -> dict[str, Any]:
-        model = SavedModel(config, data.labels, whole(variables), np.zeros(0, np.int64))
+        model = Model(spec_of(config, data.labels), merged(frozen, variables), config)
         return overall(score_split(model, data, "validation"))
 
     total = np.int32(epochs * order.steps_per_epoch)
@@ -171,48 +184,39 @@ def _fit(
             settings=settings,
             steps=programs(learner).steps,
             constants=Constants(np.int32(config.seed), np.float32(peak), total, responses),
-            feed=feed,
+            loader=loader,
             order=order,
             validate=validate if len(data.part("validation")) else None,
             record=history if hosts.is_writer() else lambda _: None,
         )
         variables, progress = run_loop(job, start, checkpoints)
-    return whole(variables), progress
+    return merged(frozen, variables), progress
 
 
-def _model(
-    config: Config,
-    data: Prepared,
-    variables: Variables,
-    known: Known,
-    donor: transfer.Donor | None,
-) -> SavedModel:
+def _model(config: Config, data: Prepared, variables: Variables, inherited: Provenance) -> Model:
     used = data.clips[data.clips["split"] != "test"]  # Validation clips shape the model too.
-    marks, devices = (
-        [used["fingerprint"], location_fingerprints(used)],
-        donor.devices if donor else (),
+    own = Provenance(
+        np.r_[used["fingerprint"], location_fingerprints(used)],
+        data.store.sketches.of(used.index.to_numpy()),
+        tuple(data.part("train").get("device", ())),
     )
-    model = SavedModel(
-        config=config,
-        labels=data.labels,
-        variables=as_stored(variables, config),
-        seen=np.unique(np.concatenate([known.seen, *marks])),
-        devices=tuple(sorted({*devices, *data.part("train").get("device", ())})),
+    spec = spec_of(
+        config,
+        data.labels,
         knows_silence=bool(silent_classes(data)),
         clip_seconds=shortest_class_seconds(data),
-        hears_brief_sounds=config.train.multi_label,
-        sketches=known.sketches.joined(data.store.sketches.of(used.index.to_numpy())),
-        weights_revision=donor.revision if donor else None,
+        hears_brief_sounds=not config.task.is_exclusive,
     )
+    model = Model(spec, as_stored(variables, config), config, combined([inherited, own]))
     if config.train.calibrate:
-        model = dataclasses.replace(model, temperature=validation_temperature(model, data))
-    return dataclasses.replace(model, familiar=familiar_of(model, data))
+        spec = dataclasses.replace(spec, temperature=validation_temperature(model, data))
+    return dataclasses.replace(model, spec=spec, detector=fitted_detector(model, data))
 
 
-def _finish(model: SavedModel, data: Prepared, progress: Progress, folder: Path) -> dict[str, Any]:
+def _finish(model: Model, data: Prepared, progress: Progress, folder: Path) -> dict[str, Any]:
     scores = score_split(model, data, "test")
-    clips = with_familiarity(scores.clips, model.seen)
-    scores = dataclasses.replace(scores, clips=clips, trained_devices=model.devices)
+    clips = with_familiarity(scores.clips, model.provenance.seen)
+    scores = dataclasses.replace(scores, clips=clips, trained_devices=model.provenance.devices)
     metrics = metrics_of(scores) | {
         "train_segments_per_second": progress.timed_segments / progress.timed_seconds,
         "giveaways": data.giveaways,

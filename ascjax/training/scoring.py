@@ -2,39 +2,31 @@
 
 import numpy as np
 
-from ascjax.data.coverage import window_labels
-from ascjax.data.dataset import one_hot
+from ascjax.datasets.coverage import window_labels
+from ascjax.datasets.dataset import one_hot
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.evaluation.scores import Scores, scores_of
 from ascjax.inference.engine import Results
-from ascjax.inference.saved import SavedModel
-from ascjax.inference.verdict import Windows, verdict
+from ascjax.inference.model import Model
+from ascjax.inference.scorer import Windows
 from ascjax.training.prepare import Prepared
 
 
-def score_split(model: SavedModel, data: Prepared, split: str) -> Scores:
+def score_split(model: Model, data: Prepared, split: str) -> Scores:
     clips, store = data.part(split), data.store
-    segments, owners = store.voters_of(clips.index.to_numpy())
-    widths: list[int] = []
-
-    def keep(results: Results) -> np.ndarray:
-        kept = results._replace(embeddings=results.logits[:, :0], summaries=results.logits[:, :0])
-        widths[:] = [x.shape[1] for x in kept]
-        return np.hstack(kept)
-
-    columns = np.hsplit(model.engine().results_of(store, segments, keep), np.cumsum(widths)[:-1])
-    predictions = []
+    segments, owners = store.non_silent_of(clips.index.to_numpy())
+    results, predictions = model.engine().results_of(store, segments), []
     for rows in np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1):
         windows = Windows()
         windows.expect(store.spans[segments[rows]], store.activities[segments[rows]])
-        windows.receive(Results(*(x[rows] for x in columns)))
-        predictions.append(verdict(model, windows))
+        windows.receive(Results(*(x[rows] for x in results)))
+        predictions.append(windows.prediction(model))
     return scores_of(clips.reset_index(drop=True), predictions)
 
 
-def validation_temperature(model: SavedModel, data: Prepared) -> float:
-    clips, multi_label = data.part("validation"), model.config.train.multi_label
-    segments, owners = data.store.voters_of(clips.index.to_numpy())
-    logits = model.engine().results_of(data.store, segments, lambda x: x.logits)
-    labels = window_labels(clips, data.labels, multi_label, owners, data.store.spans[segments])
-    return fit_temperature(logits, one_hot(labels, len(data.labels)), multi_label)
+def validation_temperature(model: Model, data: Prepared) -> float:
+    clips, task = data.part("validation"), model.spec.task
+    segments, owners = data.store.non_silent_of(clips.index.to_numpy())
+    logits = model.engine().results_of(data.store, segments).logits
+    labels = window_labels(clips, data.labels, task, owners, data.store.spans[segments])
+    return fit_temperature(logits.astype(float), one_hot(labels, len(data.labels)), task)

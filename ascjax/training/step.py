@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int16
 
-from ascjax import files
 from ascjax.augment.pipeline import augmented_views
 from ascjax.components import Part
 from ascjax.config import Config
@@ -19,6 +18,8 @@ from ascjax.frontends.views import Views
 from ascjax.machine import backend, runtime
 from ascjax.machine.parallel import DEVICES, data_parallel
 from ascjax.models.network import Network, Variables
+from ascjax.system import files
+from ascjax.tasks import Task
 from ascjax.training.optimizers import Optimizer, one_cycle
 
 Data = Array | np.ndarray
@@ -35,7 +36,7 @@ class State(NamedTuple):
 class Batch(NamedTuple):
     """One device's examples. `teacher` holds softened probabilities when distilling.
 
-    A panel's `summaries` take the place of `pcm`. One of them is the flag "as_recorded".
+    Frozen `features` take the place of `pcm`. One of them is the flag "as_recorded".
     """
 
     pcm: Int16[Data, "*steps batch samples"] | None
@@ -43,7 +44,7 @@ class Batch(NamedTuple):
     targets: Float[Data, "*steps batch classes"]
     takes_response: Bool[Data, "*steps batch"]
     teacher: Float[Data, "*steps batch classes"] | None = None
-    summaries: dict[str, Any] | None = None
+    features: dict[str, Any] | None = None
 
 
 class Constants(NamedTuple):
@@ -63,25 +64,19 @@ class Constants(NamedTuple):
 
 @dataclass(frozen=True)
 class Loss:
-    multi_label: bool
+    task: Task
     label_smoothing: float
     teacher_weight: float
     teacher_temperature: float
 
     def __call__(self, logits: Array, targets: Any, teacher: Any) -> Float[Array, ""]:
-        sigmoid, softmax = optax.sigmoid_binary_cross_entropy, optax.softmax_cross_entropy
-        entropy, chance = (sigmoid, 0.5) if self.multi_label else (softmax, 1 / targets.shape[1])
-        # Each of a panel's experts is scored on its own.
-        targets, teacher = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, logits.shape), (targets, teacher)
-        )
-        smoothed = (1 - self.label_smoothing) * targets + self.label_smoothing * chance
-        loss = entropy(logits, smoothed).mean()
+        """Where the logits have a first axis of heads, each head is scored on its own."""
+        loss = self.task.loss(logits, jnp.broadcast_to(targets, logits.shape), self.label_smoothing)
         if teacher is None:
             return loss
         weight, temperature = self.teacher_weight, self.teacher_temperature
-        imitation = temperature**2 * entropy(logits / temperature, teacher).mean()
-        return (1 - weight) * loss + weight * imitation
+        imitation = self.task.loss(logits / temperature, jnp.broadcast_to(teacher, logits.shape))
+        return (1 - weight) * loss + weight * temperature**2 * imitation
 
 
 @dataclass(frozen=True)
@@ -92,7 +87,6 @@ class Learner:
     augmentations: tuple[Part, ...]
     loss: Loss
     optimizer: Optimizer
-    on_summaries: bool = False
 
 
 def learner_of(config: Config, classes: int) -> Learner:
@@ -100,16 +94,17 @@ def learner_of(config: Config, classes: int) -> Learner:
     return Learner(
         config.network(classes),
         config.augmentations(),
-        Loss(x.multi_label, x.label_smoothing, x.teacher_weight, x.teacher_temperature),
+        Loss(config.task, x.label_smoothing, x.teacher_weight, x.teacher_temperature),
         Optimizer(x.optimizer, x.warmup, x.weight_decay, x.freeze, x.slow, x.slow_factor),
-        config.trains_on_summaries,
     )
 
 
 def initial_state(learner: Learner, seed: Any) -> State:
-    variables = learner.network.init(jax.random.key(seed))
-    if learner.on_summaries:  # No step reads the trunk, so no checkpoint needs to hold it.
-        variables["params"].pop("trunk", None)
+    """It has the head's variables alone. An encoder's join them only if it is fine-tuned."""
+    return state_of(learner, learner.network.init_head(jax.random.key(seed)))
+
+
+def state_of(learner: Learner, variables: Variables) -> State:
     moments = learner.optimizer.at(0.0, 0.0).init(variables["params"])
     return State(jnp.zeros((), jnp.int32), variables, moments)
 
@@ -125,9 +120,10 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(constants.seed), 2 + constants.sweep)
     augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
     targets = batch.targets, batch.teacher
-    if batch.summaries:
-        views = Views(summaries=batch.summaries, as_recorded=batch.summaries["as_recorded"] > 0)
+    if batch.features:
+        views, run = Views.widened(batch.features), network.head
     else:
+        run = network.apply  # type: ignore[assignment]
         views, targets = augmented_views(
             augment_key,
             jnp.asarray(batch.pcm) * batch.gains[:, None],
@@ -144,7 +140,7 @@ def train_step(
 
     def loss_of(params: Any) -> tuple[Array, Any]:
         variables = {**state.variables, "params": optimizer.trainable(params)}
-        (logits, _), statistics = network.apply(variables, views, dropout_key, DEVICES)
+        (logits, _), statistics = run(variables, views, dropout_key, DEVICES)
         return learner.loss(logits, *targets), statistics
 
     params = state.variables["params"]

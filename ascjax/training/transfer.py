@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ascjax.config import Train
-from ascjax.data.copies import NO_SKETCHES, Sketches
-from ascjax.errors import UserError, listing
+from ascjax.datasets.provenance import Provenance
+from ascjax.errors import UserError, listing, suggestion
 from ascjax.inference.audioset_model import named_model
 from ascjax.models.adapter import is_within
-from ascjax.models.network import Network, Variables, Weights
-from ascjax.progress import say
+from ascjax.models.network import Network, Variables, Weights, merged
+from ascjax.system.progress import say
 
 HUB_PREFIX = "hf:"
 # The commits that the shipped recipes were run with, so that a new upload cannot change them.
@@ -33,10 +33,7 @@ class Donor:
     weights: Weights = field(default_factory=dict)
     foreign: dict[str, np.ndarray] | None = None
     labels: tuple[str, ...] = ()
-    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    devices: tuple[str, ...] = ()
-    sketches: Sketches = NO_SKETCHES
-    revision: str | None = None
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 def load_donor(source: str, cache_root: Path, revision: str | None = None) -> Donor:
@@ -48,15 +45,15 @@ def load_donor(source: str, cache_root: Path, revision: str | None = None) -> Do
         repository, _, named = source.removeprefix(HUB_PREFIX).partition("@")
         path = download(repository, revision or named or _PINNED.get(repository))
         # The hub keeps each file in a folder that is named after its commit.
-        return Donor(source, foreign=_tensors(path), revision=path.parent.name)
+        return Donor(
+            source, foreign=_tensors(path), provenance=Provenance(revision=path.parent.name)
+        )
     if source.endswith(".safetensors"):
         return Donor(source, foreign=_tensors(Path(source).expanduser()))
     if (path := Path(source, "model.safetensors").expanduser()).is_file():
         return Donor(source, foreign=_tensors(path))
     model = named_model(source, cache_root)
-    weights = flatten_dict(model.variables)
-    kept: Any = {name: getattr(model, name) for name in ("labels", "seen", "devices", "sketches")}
-    return Donor(source, weights, revision=model.weights_revision, **kept)
+    return Donor(source, flatten_dict(model.variables), None, model.spec.labels, model.provenance)
 
 
 def download(repository: str, revision: str | None) -> Path:
@@ -78,6 +75,18 @@ def _tensors(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"{path} is not a readable safetensors file: {error}.") from error
 
 
+def starting_variables(
+    network: Network, head: Variables, labels: Sequence[str], donor: Donor | None
+) -> Variables:
+    """A new head with its encoder, and in them whatever the donor has to give."""
+    shapes = network.encoder_shapes()[1]
+    if shapes and not donor:
+        return merged(jax.device_get(jax.jit(lambda: network.init_encoder()[1])()), head)
+    # Drawing millions of weights that a donor's will replace would only waste seconds.
+    blank = merged(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), head)
+    return transplant(network, blank, labels, donor) if donor else blank
+
+
 def transplant(
     network: Network, variables: Variables, labels: Sequence[str], donor: Donor
 ) -> Variables:
@@ -87,14 +96,22 @@ def transplant(
     """
     fresh, given, axes = flatten_dict(variables), donor.weights, network.class_axes()
     if donor.foreign is not None:
-        if not (importer := network.optional("import_weights")):
+        if not (importer := network.traits.import_weights):
             raise UserError(
                 f"The {network.part.name} network has no import_weights to read {donor.source} "
                 "with. Give train.init_from a run's folder."
             )
-        given = importer(donor.foreign, fresh)
-    head = {p for p in fresh if p in axes or is_within(p[1:], network.optional("head_layers", ()))}
-    head |= {path for path in fresh if network.is_panel and path[0] == "fitted"}
+        try:
+            given = importer(donor.foreign, fresh)
+        except KeyError as error:
+            name = str(error.args[0])
+            raise UserError(
+                f"{donor.source} has no {name!r}. {suggestion(name, donor.foreign)}"
+            ) from error
+    head = {p for p in fresh if p in axes or is_within(p[1:], network.traits.head_layers)}
+    head |= {path for path in fresh if path[0] == "fitted"}
+    if donor.foreign is not None and network.traits.frozen_features:  # Its head is optional.
+        head |= flatten_dict(network.split(variables)[1]).keys() - given.keys()
 
     def shape_for_donor(path: tuple[str, ...]) -> tuple[int, ...]:
         shape = list(fresh[path].shape)
@@ -105,10 +122,9 @@ def transplant(
     misfits = [p for p in fresh if p not in given or given[p].shape != shape_for_donor(p)]
     for path in (path for path in misfits if path not in head):
         found = f"{given[path].shape}, not {fresh[path].shape}" if path in given else "missing"
-        raise UserError(
-            f"{donor.source} does not fit this recipe: {'/'.join(path[1:])} is {found}. "
-            "Fine-tune with the recipe and the model settings that it was trained with."
-        )
+        fix = "Fine-tune with the recipe and the model settings that it was trained with."
+        fix = "Check the model's settings, and its import_weights." if donor.foreign else fix
+        raise UserError(f"{donor.source} does not fit: {'/'.join(path)} is {found}. {fix}")
     known = [] if misfits else [label for label in labels if label in donor.labels]
     rows = [[names.index(label) for label in known] for names in (labels, donor.labels)]
     weights = {path: np.array(x) for path, x in fresh.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 import pandas as pd
 
-from ascjax import files, outputs
 from ascjax.config import Config, stored
-from ascjax.data.dataset import clip_names, identity_columns
+from ascjax.datasets.dataset import clip_names, identity_columns
 from ascjax.errors import UserError, listing
+from ascjax.system import files, outputs
 
 _SPLIT_RULE = 3
 
 _OUTPUTS = (
     "config.json clips.json split.csv range_test.json history.jsonl tensorboard checkpoints "
-    "model predictions.csv scores.npz report.html report-clips metrics.json"
+    "model predictions.csv scores.npz report.html report-clips metrics.json encoder.sha256"
 ).split()
 # These change how a run is carried out, and not what it learns.
 _FREE_TO_CHANGE = (
@@ -75,7 +77,7 @@ def continued(folder: Path, config: Config) -> Config:
     if not is_finished(folder):
         outputs.claim_file(folder / "report.html", "report")
     if _has_results(folder) and (folder / "config.json").is_file():
-        predated = stored.predated(_read(folder / "config.json"))
+        predated = stored.predated(_read(folder / "config.json"), config)
         unused = config.unused(predated)
         config = config.override({name: x for name, x in predated.items() if name not in unused})
     if differences := _config_differences(folder, config):
@@ -85,7 +87,7 @@ def continued(folder: Path, config: Config) -> Config:
 
 
 def _for_a_new_run(config: Config) -> Config:
-    if (successor := config.network().optional("retired_for")) and not config.train.init_from:
+    if (successor := config.network().traits.retired_for) and not config.train.init_from:
         raise UserError(
             f"The {config.model.architecture} network is retired: its runs resume, and its models "
             f"load and can be fine-tuned. For a new run, set model.architecture={successor}."
@@ -111,6 +113,14 @@ def kept_split(folder: Path) -> dict[str, str] | None:
 def revision(folder: Path) -> str | None:
     """The commit of the Hugging Face weights that the run began with."""
     return _read(folder / "run.json").get("weights_revision") if _has_results(folder) else None
+
+
+def pin_encoder(folder: Path, variables: Any) -> None:
+    """A frozen encoder is in no checkpoint, so its source must not change while the run lasts."""
+    digest = hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(variables))).hexdigest()
+    if (path := folder / "encoder.sha256").is_file() and path.read_text() != digest:
+        _refuse_if_results(folder, "other weights in train.init_from")
+    files.write(path, digest)
 
 
 def _read(path: Path) -> Any:

@@ -6,7 +6,6 @@ import platform
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,28 @@ import jax
 import numpy as np
 import soundfile
 
-from ascjax import progress
 from ascjax.augment.pipeline import augmented_views
 from ascjax.config import Config
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.engine import Engine
+from ascjax.inference.model import Model, spec_of
 from ascjax.inference.saved import load_model
 from ascjax.machine import backend, runtime
 from ascjax.machine.parallel import WHOLE, data_parallel, replicate
-from ascjax.progress import say
+from ascjax.system import progress
+from ascjax.system.progress import say
+from ascjax.training.checkpoints import on_host
 from ascjax.training.examples import impulse_responses
 from ascjax.training.run import train
-from ascjax.training.step import Batch, Constants, learner_of, programs, starting_state, step_bytes
-from ascjax.training.summaries import summary_record
+from ascjax.training.step import (
+    Batch,
+    Constants,
+    learner_of,
+    programs,
+    starting_state,
+    state_of,
+    step_bytes,
+)
+from ascjax.training.transfer import starting_variables
 from ascjax.workflows.describe import training_flops
 from ascjax.workflows.timing import timed
 
@@ -43,13 +51,17 @@ def random_batch(config: Config, devices: int, steps: int = 1) -> Batch:
         targets=np.eye(CLASSES, dtype=np.float32)[rng.integers(0, CLASSES, shape)],
         takes_response=np.ones(shape, bool),
     )
-    if not config.trains_on_summaries:
+    if not config.caches_features:
         return batch
-    fields: Any = summary_record(config.network()).fields
-    values = {
-        name: rng.normal(size=shape + x.shape).astype(x.base) for name, (x, _) in fields.items()
-    }
-    return batch._replace(pcm=None, summaries=values)
+    features = vars(config.network().encoder_shapes()[0]).items()
+    values = {name: rng.normal(size=shape + x.shape[1:]).astype(np.float16) for name, x in features}
+    return batch._replace(pcm=None, features=values | {"as_recorded": batch.takes_response})
+
+
+def random_model(config: Config) -> Model:
+    spec, learner = spec_of(config, tuple(map(str, range(CLASSES)))), learner_of(config, CLASSES)
+    head = starting_state(learner, config.seed, config.train.batch_size).variables
+    return Model(spec, starting_variables(spec.network, head, spec.labels, None), config)
 
 
 class BareStep:
@@ -57,7 +69,9 @@ class BareStep:
 
     def __init__(self, config: Config, devices: int) -> None:
         self._learner, steps = learner_of(config, CLASSES), runtime.steps_per_dispatch()
-        start = starting_state(self._learner, config.seed, config.train.batch_size)
+        variables = random_model(config).variables
+        head = self._learner.network.split(variables)[1]
+        start = on_host(state_of(self._learner, head if config.caches_features else variables))
         constants = Constants(
             np.int32(0), np.float32(1e-4), np.int32(10**9), impulse_responses(config)
         )
@@ -93,16 +107,16 @@ def benchmark(
     most, flops = jax.local_device_count(), training_flops(config)
     rows: list[dict[str, Any]] = []
     prediction, passes, once = _prediction(config), 1.0, 0.0
-    if config.trains_on_summaries:
-        # A panel summarises each copy once, and then trains on them all in each of its folds too.
+    if config.caches_features:
+        # Each copy is encoded once, and an ensemble also trains on them all in each of its folds.
         copies = 1 + config.train.copies
-        passes = copies * config.train.blend_folds
+        passes = copies * (config.train.blend_folds if config.network().traits.prefit else 1)
         once = copies / prediction[0]["segments_per_second"] / len(runtime.inference_lanes())
     for precision in precisions or [config.train.precision]:
         for size in batch_sizes or [config.train.batch_size]:
             variant = config.override({"train.precision": precision, "train.batch_size": size})
             for devices in sorted(
-                {runtime.devices_for(size, config.trains_on_summaries), 1}, reverse=True
+                {runtime.devices_for(size, config.caches_features), 1}, reverse=True
             ):
                 say(f"Timing batch {size} at {precision} precision on {devices} of {most} devices.")
                 step = BareStep(variant, devices)
@@ -156,14 +170,13 @@ def _stages(config: Config, step: dict[str, Any]) -> dict[str, float]:
     augmented = jax.jit(lambda k, x: augmented_views(k, x, targets, *parts, shard=WHOLE, **context))
     front_end = timed(lambda: plain(cropped), 0.5)[0] / size
     both = max(front_end, timed(lambda: augmented(key, whole), 0.5)[0] / size)
-    rest = max(0.0, 1 / step["segments_per_second"] - both * (not config.trains_on_summaries))
+    rest = max(0.0, 1 / step["segments_per_second"] - both * (not config.caches_features))
     return {"front_end": front_end, "augmentation": both - front_end, "network_and_update": rest}
 
 
 def _prediction(config: Config) -> list[dict[str, float]]:
     """One full batch at a time, on one device or core, from the host's memory and back."""
-    learner = replace(learner_of(config, CLASSES), on_summaries=False)
-    engine = Engine(learner.network, programs(learner).start(0).variables)
+    engine = random_model(config).engine()
     audio = np.asarray(_audio(engine.sizes[0], config.audio.segment_samples))
     seconds, _ = timed(engine.job([(audio,)], len(audio)), 0.5)
     return [{"batch_size": len(audio), "segments_per_second": len(audio) / seconds}]

@@ -7,11 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ascjax import files, outputs
 from ascjax.config import Config
-from ascjax.data.dataset import Dataset, clip_names, split_labels
-from ascjax.data.layouts import Data, load_dataset
-from ascjax.data.splits import find_column, fold_numbers, given_split, group_ids, with_identities
+from ascjax.datasets.dataset import Dataset, clip_names
+from ascjax.datasets.layouts import Data, load_dataset
+from ascjax.datasets.splits import (
+    find_column,
+    fold_numbers,
+    given_split,
+    group_ids,
+    with_identities,
+)
 from ascjax.errors import UserError, listing
 from ascjax.evaluation import tables
 from ascjax.evaluation.metrics import metrics_of
@@ -19,8 +24,10 @@ from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import concatenate, load_scores, save_scores
 from ascjax.evaluation.suspects import save_suspects
 from ascjax.machine import hosts
-from ascjax.progress import say
 from ascjax.recipes import recipe
+from ascjax.system import files, outputs
+from ascjax.system.progress import say
+from ascjax.tasks import MULTI_LABEL
 from ascjax.training.prepare import decoded, labels_of
 from ascjax.training.run import default_workdir, train
 from ascjax.training.workdir import kept_split
@@ -64,7 +71,7 @@ def crossval(
             f"{listing(values, 5)}. Choose another column."
         )
     for value in values:  # A class that only one fold has is refused before any training.
-        labels_of(given_split(dataset, f"{column}={value}"), config.train.multi_label)
+        labels_of(given_split(dataset, f"{column}={value}"), config.task)
     results, runs = {}, dict(zip(values, folder_names(folder, values), strict=True))
     for value in numbered(values, f"holding out {column} "):
         results[value] = train(
@@ -128,8 +135,8 @@ def _with_folds(dataset: Dataset, copy_sets: pd.Series, count: int, folder: Path
     _require_enough(clips.assign(copy_set=copy_sets), count)
     folds = _folds(clips.assign(copy_set=copy_sets), count, folder)
     spread = pd.Series(folds, clips.index).groupby(clips["label"]).nunique()
-    if not dataset.multi_label and (
-        lone := [x for x in spread.index[spread < 2] if len(split_labels(x, True)) < 2]
+    if dataset.task.is_exclusive and (
+        lone := [x for x in spread.index[spread < 2] if len(MULTI_LABEL.names_in(x)) < 2]
     ):
         raise UserError(
             f"These classes have one recording, which cannot both train and test: {listing(lone)}. "

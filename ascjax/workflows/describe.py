@@ -1,7 +1,6 @@
 """A recipe's layers, parameters and multiply-accumulates, from its traced program."""
 
 import collections
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,11 +12,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from ascjax.config import Config
-from ascjax.frontends.views import Views
 from ascjax.machine import backend
 from ascjax.models.network import Network, Variables, parameter_count
-from ascjax.tracing.macs import products
 from ascjax.training.step import learner_of
+from ascjax.workflows.macs import products
 
 # These are the limits of DCASE's low-complexity task, the second for one second of audio.
 LIMIT_BYTES, LIMIT_MACS = 128_000, 30_000_000
@@ -86,15 +84,14 @@ def training_flops(config: Config, classes: int = 10) -> int:
     learner = learner_of(config, classes)
     network = replace(learner.network, samples=config.crop_samples)
 
+    run: Any = network.head if config.caches_features else network.apply
+
     def total(params: Any, variables: Variables, views: Any) -> jax.Array:
         trainable = {**variables, "params": learner.optimizer.trainable(params)}
-        return network.apply(trainable, views)[0][0].sum()
+        return run(trainable, views)[0][0].sum()
 
     with backend.target(backend.PLAIN):
         variables = learner.network.shapes()
-        views = _views(network)
-        if learner.on_summaries:
-            summarize = functools.partial(network.stage, name="summaries")
-            views = Views(summaries=jax.eval_shape(summarize, variables, views))
+        views = network.encoder_shapes()[0] if config.caches_features else _views(network)
         traced = jax.make_jaxpr(jax.grad(total))(variables["params"], variables, views)
     return 2 * sum(macs for _, macs in products(traced.jaxpr))

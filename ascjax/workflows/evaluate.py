@@ -6,17 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from jaxtyping import Bool
 
-from ascjax import files, outputs
-from ascjax.data import splits
-from ascjax.data.copies import Sketches, copies_among, of_clips
-from ascjax.data.dataset import Dataset, audio_clips, label_indices
-from ascjax.data.layouts import Data, load_dataset
-from ascjax.data.recording import BadAudioError
-from ascjax.data.responses import read_responses
-from ascjax.data.workers import refuse_or_skip
+from ascjax.audio.recording import BadAudioError
+from ascjax.audio.responses import read_responses
+from ascjax.datasets import splits
+from ascjax.datasets.dataset import Dataset, audio_clips, label_indices
+from ascjax.datasets.layouts import Data, load_dataset
 from ascjax.errors import UserError
 from ascjax.evaluation import robustness as trials
 from ascjax.evaluation.metrics import metrics_of
@@ -24,7 +19,10 @@ from ascjax.evaluation.paired import paired_difference
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import Scores, save_scores, scores_of
 from ascjax.inference.classifier import Classifier, load
-from ascjax.progress import say
+from ascjax.store.copies import of_clips
+from ascjax.system import files, outputs
+from ascjax.system.progress import say
+from ascjax.system.workers import refuse_or_skip
 
 
 class AllSeenError(UserError):
@@ -42,10 +40,10 @@ def score(
     clips = splits.given_split(dataset, holdout).assign(path=dataset.paths())
     if (clips["split"] == "test").any():
         clips = clips[clips["split"] == "test"]
-    label_indices(clips, classifier.labels, classifier.multi_label)  # This refuses unknown labels.
-    sources, known = audio_clips(clips), set(classifier.seen.tolist())
+    label_indices(clips, classifier.labels, classifier.task)  # This refuses unknown labels.
+    sources, known = audio_clips(clips), classifier.provenance
     bad, identities, predictions = {}, [], []
-    answers = classifier.answers(sources, 0, "Scoring", known)
+    answers = classifier.answers(sources, 0, "Scoring", set(known.seen.tolist()))
     for source, (identity, result) in zip(sources, answers, strict=True):
         if isinstance(result, BadAudioError):
             bad[source] = result
@@ -57,7 +55,7 @@ def score(
         raise UserError(f"None of the clips to score in {dataset.source} can be read.")
     clips = clips[[source not in bad for source in sources]]
     clips = clips.assign(fingerprint=[x.fingerprint for x in identities])
-    seen = are_seen(classifier, clips, of_clips(x.codes for x in identities))
+    seen = known.knows(clips, of_clips(x.codes for x in identities))
     if seen.all():
         raise AllSeenError(
             f"A model has trained on each of these {len(clips):,} clips or on its copy, so scoring "
@@ -67,21 +65,10 @@ def score(
     if seen.any():
         counts = f"{seen.sum():,} clips that a model trained on, or their copies"
         say(f"Left out {counts}; scoring {(~seen).sum():,}.")
-    familiar = np.concatenate([classifier.seen, splits.location_fingerprints(clips[seen])])
+    familiar = np.concatenate([known.seen, splits.location_fingerprints(clips[seen])])
     clips = splits.with_familiarity(clips[~seen].reset_index(drop=True), familiar)
     scores = scores_of(clips, list(itertools.compress(predictions, ~seen)))
-    return replace(scores, trained_devices=classifier.devices), int(seen.sum())
-
-
-def are_seen(
-    classifier: Classifier, clips: pd.DataFrame, sketches: Sketches
-) -> Bool[np.ndarray, " clips"]:
-    """Whether a member has learned from each clip, or from a copy of it."""
-    is_copy = np.zeros(len(clips), bool)
-    for member in classifier.members:
-        is_copy[copies_among(sketches, member.sketches)] = True
-    is_copy &= ~splits.are_from_new_devices(clips, classifier.devices)
-    return is_copy | np.isin(clips["fingerprint"], classifier.seen)
+    return replace(scores, trained_devices=known.devices), int(seen.sum())
 
 
 def evaluate(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ascjax.errors import UserError, listing
-from ascjax.progress import duration_text, say
+from ascjax.system.progress import duration_text, say
 from ascjax.training.run import safe_name
 
 

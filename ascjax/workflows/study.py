@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ascjax import files, outputs, recipes
+from ascjax import recipes
 from ascjax.config import Config
-from ascjax.data.dataset import clip_names
-from ascjax.data.layouts import Data, load_dataset
+from ascjax.datasets.dataset import clip_names
+from ascjax.datasets.layouts import Data, load_dataset
 from ascjax.errors import UserError
 from ascjax.evaluation import plots
 from ascjax.evaluation.metrics import overall
@@ -21,6 +21,7 @@ from ascjax.evaluation.study_tables import study_row, study_tables
 from ascjax.inference.classifier import load
 from ascjax.machine import hosts
 from ascjax.recipes import Study, Variant
+from ascjax.system import files, outputs
 from ascjax.training.run import default_workdir, train
 from ascjax.training.workdir import kept_split
 from ascjax.workflows.evaluate import score

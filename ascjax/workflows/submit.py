@@ -7,21 +7,21 @@ from typing import Any
 
 import yaml
 
-from ascjax import files, outputs
 from ascjax.config import Config
-from ascjax.data.dataset import audio_clips
-from ascjax.data.layouts import load_dataset
-from ascjax.data.workers import refuse_or_skip
+from ascjax.datasets.dataset import audio_clips
+from ascjax.datasets.layouts import load_dataset
 from ascjax.errors import UserError
 from ascjax.evaluation.metrics import metrics_of
 from ascjax.evaluation.tables import caveats
 from ascjax.frontends.views import titles
 from ascjax.inference.classifier import Classifier
+from ascjax.inference.model import Model
 from ascjax.inference.output import write_dcase
 from ascjax.inference.prediction import Prediction
-from ascjax.inference.saved import SavedModel
 from ascjax.models.network import parameter_count
-from ascjax.progress import say
+from ascjax.system import files, outputs
+from ascjax.system.progress import say
+from ascjax.system.workers import refuse_or_skip
 from ascjax.workflows.evaluate import AllSeenError, score
 
 # Task 1a scores whole clips; Task 1b scores one-second segments.
@@ -103,7 +103,7 @@ def _joined(values: Iterable[str]) -> str | None:
     return ", ".join(dict.fromkeys(values)) or None
 
 
-def _augmentations(model: SavedModel) -> list[str]:
+def _augmentations(model: Model) -> list[str]:
     parts = [part.component for part in model.config.augmentations()]
     return [*(x.title for x in parts if x.is_shipped), *model.users_augmentations]
 

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import ascjax
-from ascjax import outputs, recipes
+from ascjax import recipes
 from ascjax.cli.flags import COMMANDS, parse
+from ascjax.system import outputs
 from ascjax.workflows import benchmark
 from ascjax.workflows.timing import timed
 from tests.support import cli, flags, small, tone, write, write_classes, write_dcase

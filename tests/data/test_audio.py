@@ -4,16 +4,18 @@ import struct
 import av
 import numpy as np
 import pytest
+import scipy.signal
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascjax.data import audio, recording, segments, silence
-from tests.support import RATE, peak_hz, tone, write
+from ascjax.audio import decoding, recording, segments, silence
+from ascjax.export.functions import band_filter
+from tests.support import RATE, peak_hz, scene, tone, write
 
 
 def decoded(path, rate=RATE):
-    return np.concatenate(list(recording.resampled(audio.from_file(str(path)), rate)))
+    return np.concatenate(list(recording.resampled(decoding.from_file(str(path)), rate)))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_one_sound_in_any_container(tmp_path, name, subtype, rate, channels, tol
 
 
 def test_a_long_mp3_has_no_seams(tmp_path, monkeypatch):
-    monkeypatch.setattr(audio, "BLOCK_VALUES", 5000)
+    monkeypatch.setattr(decoding, "BLOCK_VALUES", 5000)
     path = write(tmp_path / "a.mp3", tone(440, 3, 32_000), 32_000)
     np.testing.assert_allclose(decoded(path, 32_000), soundfile.read(path)[0], atol=1e-6)
 
@@ -47,7 +49,7 @@ def test_a_header_that_overstates_the_length_is_not_believed(tmp_path):
     at = max(data.find(b"Xing"), data.find(b"Info")) + 8
     data[at : at + 4] = (100_000).to_bytes(4, "big")
     path.write_bytes(data)
-    assert audio.header_of(str(path)).seconds > 1000
+    assert decoding.header_of(str(path)).seconds > 1000
     assert len(decoded(path)) == pytest.approx(2 * RATE, rel=0.05)
 
 
@@ -89,13 +91,13 @@ def test_each_kind_of_bad_file_gets_its_reason(tmp_path):
         "wide.wav": "65 channels",
         "absent.wav": "does not exist",
     }.items():
-        with pytest.raises(audio.BadAudioError, match=reason):
+        with pytest.raises(decoding.BadAudioError, match=reason):
             decoded(tmp_path / name)
 
 
 def fingerprint(path):
     watcher = recording.Fingerprint()
-    list(watcher.watch(audio.from_file(str(path))).blocks)
+    list(watcher.watch(decoding.from_file(str(path))).blocks)
     return watcher.value
 
 
@@ -127,7 +129,7 @@ def test_a_wav_whose_size_wrapped_at_4_gib(tmp_path):
     with path.open("r+b") as file:
         file.seek(2**32, 2)  # a hole, which takes no room on the disk
         file.write(TAGS)
-    assert sum(map(len, audio.from_file(str(path)).blocks)) == 10 + 2**32 // 64
+    assert sum(map(len, decoding.from_file(str(path)).blocks)) == 10 + 2**32 // 64
 
 
 @pytest.mark.parametrize(("name", "tag"), [("a.ogg", b""), ("a.wav", b""), ("a.wav", b"TAG" * 43)])
@@ -166,14 +168,14 @@ def test_phone_and_video_formats(tmp_path, name, codec):
         container.mux(stream.encode(frame) + stream.encode(None))
     latin = (tmp_path / name).read_bytes().replace(b"cafe-tag", b"caf\xe9-tag")
     (tmp_path / name).write_bytes(latin)
-    assert audio.find_files(tmp_path) == [name]
+    assert decoding.find_files(tmp_path) == [name]
     result = decoded(tmp_path / name)
     assert (len(result) / RATE, result.std()) == pytest.approx((3, sound.std()), rel=0.03)
     assert peak_hz(result) == pytest.approx(440, abs=1)
-    assert audio.header_of(str(tmp_path / name)).seconds == pytest.approx(3, rel=0.5)
+    assert decoding.header_of(str(tmp_path / name)).seconds == pytest.approx(3, rel=0.5)
     if name in ("a.webm", "a.mkv", "a.m4a"):
         os.truncate(tmp_path / name, (tmp_path / name).stat().st_size // 2)
-        with pytest.raises(audio.BadAudioError):
+        with pytest.raises(decoding.BadAudioError):
             decoded(tmp_path / name)
 
 
@@ -187,7 +189,7 @@ def test_an_inverted_channel_is_found_after_a_quiet_start():
 def test_a_playlist_does_not_open_other_files(tmp_path):
     write(tmp_path / "b.wav", tone(440))
     (tmp_path / "a.m4a").write_text("ffconcat version 1.0\nfile b.wav\n")
-    with pytest.raises(audio.BadAudioError, match="not audio"):
+    with pytest.raises(decoding.BadAudioError, match="not audio"):
         decoded(tmp_path / "a.m4a")
 
 
@@ -197,7 +199,7 @@ def test_silence_is_told_from_quiet_sound_and_from_a_click():
     rows[4], rows[5, :2000] = 2e-4 * tone(440, 1), tone(440, 0.25)
     assert silence.activity(rows, RATE).tolist() == [0, 0, 1, 1, 2, 2]
     activities, owners = np.array([2, 1, 0, 1, 0, 0], np.int8), np.array([0, 0, 0, 1, 1, 2])
-    assert silence.voters(activities, owners).tolist() == [1, 0, 0, 1, 0, 1]
+    assert silence.non_silent(activities, owners).tolist() == [1, 0, 0, 1, 0, 1]
 
 
 def test_a_fingerprint_follows_the_samples_and_not_the_file(tmp_path):
@@ -211,7 +213,7 @@ def cut(total, block, length, hop):
     ramp = np.arange(total, dtype=np.float32)
     blocks = (ramp[i : i + block] for i in range(0, total, block))
     groups = list(
-        segments.cut(audio.Recording(1000, 1, blocks), segments.Framing(1000, length, hop))
+        segments.cut(decoding.Recording(1000, 1, blocks), segments.Framing(1000, length, hop))
     )
     for each in groups:
         np.testing.assert_allclose(1000 * each.spans[:, 0], each.audio[:, 0])
@@ -245,3 +247,12 @@ def test_rounding_twice_changes_nothing(exponent):
     pcm, gains = segments.quantize(sound)
     assert np.abs(pcm).max() == 32_767
     np.testing.assert_array_equal(segments.quantize(pcm * gains)[0], pcm)
+
+
+@given(st.integers(1, 9000), st.integers(1, 3000))
+def test_cutting_the_band_is_one_filter_to_the_very_ends(total, block):
+    framing, sound = segments.Framing(RATE, 1, 1, 1800), scene(0, 1.2)[:total]
+    resample, chunks = framing.resampler(RATE), np.split(sound, range(block, total, block))
+    ours = np.concatenate([*(resample(x, False) for x in chunks), resample(sound[:0], True)])
+    expected = scipy.signal.correlate(sound, band_filter(framing), "same")
+    np.testing.assert_allclose(ours, expected, atol=1e-5)

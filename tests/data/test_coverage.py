@@ -8,15 +8,19 @@ from hypothesis import strategies as st
 
 import ascjax
 from ascjax import UserError
-from ascjax.data.coverage import window_labels
-from ascjax.data.layouts import load_dataset
+from ascjax.datasets.coverage import window_labels
+from ascjax.datasets.layouts import load_dataset
+from ascjax.tasks import MULTI_LABEL, SINGLE_LABEL
 from tests.support import RATE, tiny, tone, write
 
 ROWS = st.tuples(st.sampled_from("xy"), st.integers(0, 12), st.integers(1, 9), st.integers(0, 2))
 
 
-@given(st.lists(ROWS, min_size=1, max_size=6, unique_by=lambda row: row[:3]), st.booleans())
-def test_the_labels_are_those_that_a_search_of_every_span_finds(rows, multi_label):
+@given(
+    st.lists(ROWS, min_size=1, max_size=6, unique_by=lambda row: row[:3]),
+    st.sampled_from([SINGLE_LABEL, MULTI_LABEL]),
+)
+def test_the_labels_are_those_that_a_search_of_every_span_finds(rows, task):
     rows = [(name, start / 4, (start + size) / 4, "abc"[n]) for name, start, size, n in rows]
     frame = pd.DataFrame(rows, columns=["filename", "start", "end", "label"])
     clips = load_dataset(frame).clips
@@ -28,7 +32,7 @@ def test_the_labels_are_those_that_a_search_of_every_span_finds(rows, multi_labe
         for at in np.arange(0, end - start, 0.5)
     ]
     owners, spans = np.array(windows)[:, 0].astype(int), np.array(windows)[:, 1:]
-    found = window_labels(clips, "abc", multi_label, owners, spans)
+    found = window_labels(clips, "abc", task, owners, spans)
     for owner, (first, last), ours in zip(owners, spans, found, strict=True):
         first, last = rows[owner][1] + first, rows[owner][1] + last
         covering = [
@@ -37,7 +41,7 @@ def test_the_labels_are_those_that_a_search_of_every_span_finds(rows, multi_labe
             if name == rows[owner][0]
             and min(end, last) - max(start, first) >= min(end - start, last - first) / 2
         ]
-        expected = {x[2] for x in covering} if multi_label else {min(covering)[2]}
+        expected = {x[2] for x in covering} if task is MULTI_LABEL else {min(covering)[2]}
         assert set(ours[ours >= 0]) == expected
 
 
@@ -66,4 +70,12 @@ def test_two_labels_on_one_span_need_the_setting_that_the_message_names(tmp_path
     (tmp_path / "walk.txt").write_text("0\t1\tbus\n0\t1\tspeech\n1\t2\tbeach\n")
     assert load_dataset(tmp_path).clips["label"].tolist() == ["bus;speech", "beach"]
     with pytest.raises(UserError, match="train.multi_label=true"):
+        ascjax.train(tiny(), tmp_path, tmp_path / "run")
+
+
+def test_a_class_that_other_spans_cover_is_refused_and_not_dropped(tmp_path):
+    for number in range(4):
+        write(tmp_path / f"take{number}x.wav", tone(300, 3, seed=number))
+        (tmp_path / f"take{number}x.txt").write_text("0\t1\tbus\n1\t3\tbird\n1.05\t3\tcar\n")
+    with pytest.raises(UserError, match="nearly all of 'bird'.*multi_label=true"):
         ascjax.train(tiny(), tmp_path, tmp_path / "run")

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from ascjax import UserError
-from ascjax.data.download import download
-from ascjax.data.fetch import Archive, catalogue, fetch
-from ascjax.data.layouts import load_dataset
-from ascjax.data.weights import Published, weights_file
+from ascjax.datasets.layouts import load_dataset
+from ascjax.downloads.download import download
+from ascjax.downloads.fetch import Archive, catalogue, fetch
+from ascjax.downloads.weights import Published, weights_file
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

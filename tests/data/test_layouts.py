@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascjax import UserError
-from ascjax.data import splits
-from ascjax.data.layouts import load_dataset
-from ascjax.data.loader import Order, balancing_weights, capped_weights
+from ascjax.datasets import splits
+from ascjax.datasets.layouts import load_dataset
+from ascjax.training.order import Order, balancing_weights, capped_weights
 
 
 def touch(folder, *names):

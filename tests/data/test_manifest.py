@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascjax import UserError
-from ascjax.data import csv_text
-from ascjax.data.dataset import label_names
-from ascjax.data.layouts import load_dataset
+from ascjax.datasets import csv_text
+from ascjax.datasets.dataset import label_names
+from ascjax.datasets.layouts import load_dataset
+from ascjax.tasks import SINGLE_LABEL
 
 ROWS = [["a/1.wav", "NA"], ["b/2.wav", "007"], ["c/é.wav", "café/restaurant"]]
 CLEAN = "filename,label\na/1.wav,NA\nb/2.wav,007\nc/é.wav,café/restaurant\n"
@@ -62,12 +63,12 @@ def test_an_ambiguous_manifest_is_refused_with_its_cause(tmp_path, text, message
 
 def test_a_no_break_space_makes_no_second_class(tmp_path):
     clips = load(tmp_path, "filename,label\na.wav,dog bark\nb.wav,dog\xa0bark")
-    assert label_names(clips, False) == ("dog bark",)
+    assert label_names(clips, SINGLE_LABEL) == ("dog bark",)
 
 
 def test_labels_that_differ_only_in_case_are_refused(tmp_path):
     with pytest.raises(UserError, match="'Park', 'park' differ only"):
-        label_names(load(tmp_path, "filename,label\na.wav,Park\nb.wav,park"), False)
+        label_names(load(tmp_path, "filename,label\na.wav,Park\nb.wav,park"), SINGLE_LABEL)
 
 
 def test_a_value_saved_in_two_ways_is_one_value(tmp_path):

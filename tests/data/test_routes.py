@@ -20,7 +20,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascjax.data import audio, pcm, recording, segments
+from ascjax.audio import decoding, pcm, recording, segments
 from tests.support import RATE, cli, peak_hz, scene, tone, write
 
 FRAMING = segments.Framing(RATE, 2000, 1500)
@@ -55,7 +55,7 @@ def windows(source):
 
 
 def samples(path):
-    return np.concatenate(list(recording.resampled(audio.from_file(str(path)), RATE)))
+    return np.concatenate(list(recording.resampled(decoding.from_file(str(path)), RATE)))
 
 
 @st.composite
@@ -89,8 +89,8 @@ def test_any_audio_in_any_chunks_by_any_route_gives_the_same_windows(
     chunks = np.split(truth, sorted(int(x * len(truth)) for x in shares))
     with pipe_of(content, sorted([5, 30, *(int(x * len(content)) for x in shares)])) as pipe:
         for source in (
-            audio.from_file(str(path)),
-            audio.from_pipe(pipe.fileno()),
+            decoding.from_file(str(path)),
+            decoding.from_pipe(pipe.fileno()),
             recording.mixed_down(rate, truth.shape[1], iter(chunks)),
         ):
             ours = windows(source)
@@ -104,10 +104,10 @@ def test_joined_files_and_raw_samples_through_a_pipe(tmp_path):
     (tmp_path / "a.wav").write_bytes(first + second)
     assert len(samples(tmp_path / "a.wav")) == 2 * RATE
     with pipe_of(first + second, [len(first) + 2]) as pipe:
-        piped = np.concatenate(list(audio.from_pipe(pipe.fileno()).blocks))
+        piped = np.concatenate(list(decoding.from_pipe(pipe.fileno()).blocks))
     np.testing.assert_allclose(piped, samples(tmp_path / "a.wav"), atol=1e-6)
     with pipe_of(first[44:], [1, 4]) as pipe:
-        raw = np.concatenate(list(audio.from_pipe(pipe.fileno(), pcm.Layout(RATE, 1)).blocks))
+        raw = np.concatenate(list(decoding.from_pipe(pipe.fileno(), pcm.Layout(RATE, 1)).blocks))
     np.testing.assert_array_equal(raw, piped[:RATE])
 
 
@@ -185,3 +185,27 @@ def test_a_stalled_pipe_has_its_rows_flushed_and_stops_at_ctrl_c(trained):
             assert process.wait(60) == 130
         finally:
             process.kill()
+
+
+def test_samples_that_are_padded_to_four_bytes_stay_aligned(tmp_path):
+    content = bytearray(encoded((tone(440, 1) * 2**23).astype(np.int32), subtype="PCM_32"))
+    struct.pack_into("<H", content, 34, 24)
+    (tmp_path / "a.wav").write_bytes(content)
+    assert np.corrcoef(samples(tmp_path / "a.wav"), tone(440, 1))[0, 1] > 0.999
+
+
+def test_a_compressed_wav_that_goes_on_past_its_header_is_refused(tmp_path):
+    content, path = encoded(scene(0, 4), subtype="IMA_ADPCM"), tmp_path / "a.wav"
+    at = content.index(b"data") + 4
+    for damaged in (2 * content, content[:at] + struct.pack("<I", 1024) + content[at + 4 :]):
+        path.write_bytes(damaged)
+        with pytest.raises(recording.BadAudioError, match="more than its header says"):
+            samples(path)
+    path.write_bytes(content + b"LIST" + struct.pack("<I", 9000) + bytes(9000))
+    assert len(samples(path)) == pytest.approx(4 * RATE, rel=0.02)
+
+
+def test_an_aiffs_later_chunks_are_no_audio(tmp_path):
+    chunks = b"(c) \0\0\0\4mine" + b"APPL" + struct.pack(">I", 9000) + b"z" * 9000
+    (tmp_path / "a.aiff").write_bytes(encoded(scene(0, 1), container="AIFF") + chunks)
+    assert len(samples(tmp_path / "a.aiff")) == RATE

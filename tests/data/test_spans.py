@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascjax import UserError
-from ascjax.data import clips
-from ascjax.data.clips import Clip, read_clips
-from ascjax.data.dataset import audio_clips
-from ascjax.data.layouts import load_dataset
-from ascjax.data.recording import BadAudioError, Recording
-from ascjax.data.splits import group_ids
+from ascjax.audio import clips
+from ascjax.audio.clips import Clip, read_clips
+from ascjax.audio.recording import BadAudioError, Recording
+from ascjax.datasets.dataset import audio_clips
+from ascjax.datasets.layouts import load_dataset
+from ascjax.datasets.splits import group_ids
 
 EXPECTED = [("a.wav", 0, 1.5, "dog bark"), ("a.wav", 62.25, 3600, "café")]
 RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tAnnotation\n"
@@ -168,6 +168,7 @@ def test_an_hour_with_360_spans_is_decoded_once_in_flat_memory(monkeypatch):
     ("name", "columns", "cells"),
     [
         ("a.Table.1.selections.txt", "Class\tSpecies", "A\tbus"),
+        ("a.Table.1.selections.txt", "Species\tAnnotation", "\tbus"),
         ("a.BirdNET.selection.table.txt", "Common Name\tSpecies Code\tConfidence", "bus\tb1\t0.9"),
     ],
 )

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from ascjax import UserError
-from ascjax.data import cache, demo, segments, store
-from ascjax.data.clips import Clip
+from ascjax.audio import segments
+from ascjax.audio.clips import Clip
+from ascjax.datasets import demo
 from ascjax.settings import Audio
+from ascjax.store import cache, store
 from tests.support import RATE, tone, write
 
 

@@ -12,6 +12,7 @@ from ascjax.evaluation.paired import paired_difference
 from ascjax.evaluation.report import write_report
 from ascjax.evaluation.scores import Scores, load_scores, save_scores
 from ascjax.evaluation.tables import Table
+from ascjax.tasks import MULTI_LABEL, SINGLE_LABEL
 from tests.support import random_model, tiny, tone, write
 
 
@@ -32,7 +33,7 @@ def test_metrics_match_scikit_learn():
         rng.dirichlet(np.ones(4), 200),
         rng.choice(4, 200, p=[0.6, 0.2, 0.1, 0.1]),
     )
-    assert summarize(probabilities, np.eye(4)[truth], False) == pytest.approx(
+    assert summarize(probabilities, np.eye(4)[truth], SINGLE_LABEL) == pytest.approx(
         {
             "count": 200,
             "accuracy": reference.accuracy_score(truth, probabilities.argmax(1)),
@@ -45,7 +46,7 @@ def test_metrics_match_scikit_learn():
 def test_mean_average_precision_leaves_out_absent_classes():
     probabilities = np.array([[0.9, 0.1, 0.5], [0.8, 0.7, 0.5], [0.1, 0.2, 0.5]])
     targets = np.array([[1.0, 0, 0], [0, 1, 0], [1, 0, 0]])
-    result = summarize(probabilities, targets, True)["mean_average_precision"]
+    result = summarize(probabilities, targets, MULTI_LABEL)["mean_average_precision"]
     assert result == pytest.approx(((1 + 2 / 3) / 2 + 1) / 2)
 
 

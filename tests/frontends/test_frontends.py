@@ -12,8 +12,8 @@ import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascjax import UserError, scales
-from ascjax.frontends import cqt, learnable, log_mel
+from ascjax import UserError
+from ascjax.frontends import cqt, learnable, log_mel, scales
 from tests.support import RATE, assert_close, tone
 
 MEL = functools.partial(log_mel, sample_rate=RATE, n_fft=256, hop_length=100, n_mels=20)

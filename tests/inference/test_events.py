@@ -8,22 +8,23 @@ from hypothesis import strategies as st
 
 import ascjax
 from ascjax import UserError
-from ascjax.data.layouts import load_dataset
-from ascjax.data.times import SPAN
+from ascjax.datasets.layouts import load_dataset
+from ascjax.datasets.times import SPAN
 from ascjax.inference.events import Event, best_paths
 from ascjax.inference.output import write_events
 from ascjax.inference.prediction import Prediction
 from ascjax.inference.timeline import Timeline
+from ascjax.tasks import MULTI_LABEL, SINGLE_LABEL
 from tests.support import RATE, cli, tone, write
 
 
-def prediction(text, multi_label=False):
+def prediction(text, task=SINGLE_LABEL):
     """A window for each letter. A space is silence, and ? is unfamiliar."""
     rows = {"a": [0.9, 0.1], "b": [0.1, 0.9], "x": [0.9, 0.9], ".": [0.1, 0.1]}
     values, letters = np.array([rows.get(x, [0.9, 0.1]) for x in text]), np.array(list(text))
     spans = np.arange(len(text))[:, None] + [0.0, 1]
     timeline = Timeline(spans, values, np.where(letters == " ", 0, 2), 2.0 * (letters == "?"))
-    return Prediction(("a", "b"), values.mean(0), timeline, np.zeros(0), multi_label)
+    return Prediction(("a", "b"), values.mean(0), timeline, np.zeros(0), task)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +44,9 @@ def test_events_pass_over_odd_windows_and_leave_gaps(text, expected):
 
 
 def test_a_multi_label_models_events_overlap():
-    events = prediction(".aaxxbb.a", multi_label=True).events(1)
+    events = prediction(".aaxxbb.a", MULTI_LABEL).events(1)
     assert events == [(1, 5, "a", 0.9), (3, 7, "b", 0.9), (8, 9, "a", 0.9)]
-    assert prediction(".. .", multi_label=True).events(1) == []
+    assert prediction(".. .", MULTI_LABEL).events(1) == []
 
 
 @given(st.integers(0, 999), st.integers(1, 6), st.integers(1, 3))

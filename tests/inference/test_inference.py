@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -9,17 +8,18 @@ import onnxruntime
 import pytest
 
 import ascjax
-from ascjax import UserError, outputs, recipes
-from ascjax.data import clips
+from ascjax import UserError, recipes
+from ascjax.audio import clips
 from ascjax.evaluation.scores import load_scores
+from ascjax.export.writing import export
 from ascjax.inference import engine
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.export import export
-from ascjax.inference.prediction import label_of
 from ascjax.inference.saved import load_model, save_model
 from ascjax.inference.timeline import Timeline
 from ascjax.machine import runtime
 from ascjax.machine.program_cache import drop_damaged_programs
+from ascjax.system import outputs
+from ascjax.tasks import MULTI_LABEL
 from tests.support import RATE, random_model, tiny, tone, write, write_classes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -92,8 +92,8 @@ def test_several_clips_are_not_taken_for_channels(trained, tones):
 
 
 def test_a_multi_label_answer_is_every_class_over_the_threshold_or_none():
-    assert label_of(np.array([0.6, 0.12, 0.9]), "abc", multi_label=True) == "c;a"
-    assert label_of(np.array([0.1, 0.12, 0.0]), "abc", multi_label=True) is None
+    assert MULTI_LABEL.label(np.array([0.6, 0.12, 0.9]), "abc") == "c;a"
+    assert MULTI_LABEL.label(np.array([0.1, 0.12, 0.0]), "abc") == ""
 
 
 def test_an_ensemble_matches_labels_by_name_across_rates(trained):
@@ -103,7 +103,7 @@ def test_an_ensemble_matches_labels_by_name_across_rates(trained):
     both = Classifier(members).predict(tone(900), RATE).probabilities
     np.testing.assert_allclose(both, (first + second[[1, 2, 0]]) / 2)
     with pytest.raises(UserError, match="only some have 'bus', 'low'"):
-        Classifier([members[0], dataclasses.replace(members[1], labels=("mid", "high", "bus"))])
+        Classifier([members[0], random_model(config, ("mid", "high", "bus"))])
 
 
 def test_the_branches_latents_sum_to_the_whole(trained):
@@ -163,7 +163,7 @@ def test_damage_that_leaves_a_model_readable_is_found(damage, has_checksum, tmp_
         del description["checksum"]
         description["format_version"] = 1
     (folder / "model.json").write_text(json.dumps(description, indent=1), newline="\r\n")
-    assert len(load_model(folder).labels) == 3
+    assert len(load_model(folder).spec.labels) == 3
     if damage == "label":
         (folder / "model.json").write_text(json.dumps(description | {"labels": ["high", "low"]}))
     else:
@@ -308,6 +308,8 @@ def test_later_formats_give_the_answers_they_gave(name, own_registry):
 def test_a_run_of_format_3_resumes(name, tones, tmp_path):
     run = shutil.copytree(FIXTURES / f"format3/unfinished-{name}", tmp_path / "run")
     changes = {"train__epochs": 2} | ({} if name == "fusion" else {"model__width": 4})
+    with pytest.raises(UserError, match="max_frequency was None and is now 1000"):
+        ascjax.train(tiny(name, audio__max_frequency=1000, **changes), tones, run)
     ascjax.train(tiny(name, **changes), tones, run)  # It takes today's recipe, as a user would.
     answers = json.loads((FIXTURES / "format3/expected.json").read_text())
     expected = answers.get(f"unfinished-{name}", answers[name])

@@ -70,7 +70,7 @@ def test_mfb_matches_its_formula_and_has_finite_gradients_at_zero(float64):
 
 def test_the_gabor_layer_hears_the_same_at_any_recording_level():
     network = tiny("waveform", model__first_layer="gabor", model__dropout=0).network(3)
-    variables = network.init(key := jax.random.key(0))
+    variables = network.init_head(key := jax.random.key(0))
     audio = np.stack([tone(hz, 0.24) for hz in PITCHES.values()])
     run = jax.jit(lambda x: network.apply(variables, Views(waveform=x), key))
     loud, quiet = (run(level * audio)[0][1] for level in (1, 1e-3))

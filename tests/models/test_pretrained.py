@@ -143,8 +143,8 @@ def test_the_revision_of_hub_weights_is_asked_for_recorded_and_kept(tmp_path, mo
 
     asked = []
     monkeypatch.setattr(transfer, "download", download)
-    assert transfer.load_donor("hf:a/b", tmp_path).revision == "latest"
-    assert transfer.load_donor("hf:a/b@v2", tmp_path).revision == "v2"
+    assert transfer.load_donor("hf:a/b", tmp_path).provenance.revision == "latest"
+    assert transfer.load_donor("hf:a/b@v2", tmp_path).provenance.revision == "v2"
     transfer.load_donor("hf:a/b@main", tmp_path, revision="begun")
     transfer.load_donor(ascjax.recipe("resnext_imagenet").train.init_from, tmp_path)
     assert asked[:3] == [None, "v2", "begun"] and len(asked[3]) == 40

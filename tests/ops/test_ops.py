@@ -10,8 +10,8 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascjax.cores import largest_divisor
 from ascjax.frontends import learnable
+from ascjax.inference import staging
 from ascjax.machine import backend
 from ascjax.ops import scheduling
 from ascjax.ops.conv import convolve, plain_convolve
@@ -21,7 +21,7 @@ from ascjax.ops.framing import frame
 from ascjax.ops.halving import halving_max_pool
 from ascjax.ops.moments import filtered_moments
 from ascjax.ops.pooling import pool, pool_with_moments
-from ascjax.tracing import staging
+from ascjax.system.cores import largest_divisor
 from tests.support import assert_close
 
 few = settings(max_examples=6)

@@ -13,10 +13,10 @@ import pytest
 
 import ascjax
 from ascjax import UserError
-from ascjax.cores import usable_cores
-from ascjax.data.layouts import load_dataset
+from ascjax.datasets.layouts import load_dataset
 from ascjax.inference.engine import Engine, Results
 from ascjax.machine import backend, hosts, runtime, sharded_rows
+from ascjax.system.cores import usable_cores
 from tests.support import RATE, tiny, tone
 
 SEARCH = {"train.learning_rate": None, "range_test.sweeps": 2, "range_test.steps": 10}
@@ -84,7 +84,7 @@ def test_mixed_precision_and_a_vmapped_range_test_on_four_devices(tones, tmp_pat
 def test_nearly_every_row_is_real_for_many_files_of_any_length(trained, monkeypatch):
     def counted(self, parts, size):
         batches.append((sum(len(rows[0]) for rows in parts), size))
-        return lambda: Results(*(np.ones((size, width)) for width in (3, 1, 1, 1, 0, 0)))
+        return lambda: Results(*(np.ones((size, *x)) for x in ([3], [1], [1], [], [0])))
 
     with backend.target("cuda"):
         sizes = runtime.inference_batches(48_000, True)
@@ -111,7 +111,7 @@ def test_accelerators_refuse_a_batch_that_does_not_divide(monkeypatch):
     with backend.target("cuda"), pytest.raises(UserError, match="batch_size=12"):
         runtime.devices_for(11)
     with backend.target("cuda"):
-        assert runtime.devices_for(11, ascjax.recipe("compact").trains_on_summaries) == 1
+        assert runtime.devices_for(11, ascjax.recipe("compact").caches_features) == 1
 
 
 @pytest.mark.parametrize(

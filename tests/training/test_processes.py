@@ -1,5 +1,6 @@
 """Real processes: killed, interrupted, and joined over loopback."""
 
+import json
 import os
 import random
 import shutil
@@ -107,7 +108,7 @@ def test_two_processes_match_one_and_resume_on_one_device(tones, tmp_path):
     for folder in (tmp_path / "two", tmp_path / "moved"):
         for name, array in weights(tmp_path / "one").items():
             np.testing.assert_allclose(weights(folder)[name], array, atol=1e-3, err_msg=str(folder))
-        metrics = ascjax.files.read_json(folder / "metrics.json")
+        metrics = json.loads((folder / "metrics.json").read_text())
         assert metrics["segment"] == pytest.approx(expected["segment"], abs=1e-3)
 
 

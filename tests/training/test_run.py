@@ -15,6 +15,7 @@ from ascjax import UserError
 from ascjax.evaluation.calibration import fit_temperature
 from ascjax.inference.saved import load_model
 from ascjax.machine import runtime
+from ascjax.tasks import SINGLE_LABEL
 from ascjax.training import workdir
 from tests.support import RATE, TESTS, tiny, tone, write, write_classes
 
@@ -72,16 +73,16 @@ def test_someone_elses_folder_is_not_overwritten(tones, tmp_path):
 def test_divergence_ends_the_run_and_leaves_the_last_checkpoint(
     trained, tones, tmp_path, monkeypatch
 ):
-    from ascjax.training.feed import Feed
+    from ascjax.training.loader import Loader
 
-    batches = Feed.batches
+    batches = Loader.batches
 
     def poisoned(*arguments):
         for steps, batch in batches(*arguments):
             yield steps, batch._replace(targets=batch.targets * np.nan) if 20 in steps else batch
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="finite at step 21"):
-        patch.setattr(Feed, "batches", poisoned)
+        patch.setattr(Loader, "batches", poisoned)
         ascjax.train(tiny(train__checkpoint_seconds=0), tones, tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["20"]
     ascjax.train(tiny(), tones, tmp_path, on_epoch=(heard := []).append)
@@ -112,7 +113,7 @@ def test_validation_picks_the_epoch_and_the_temperature(tones, tmp_path):
     model = load_model(tmp_path)
     kernel = model.variables["params"]["output"]["kernel"]
     np.testing.assert_array_equal(kernel, kernel.astype(np.float16))
-    assert len(model.seen) == 30 - TESTS
+    assert len(model.provenance.seen) == 30 - TESTS
     again = ascjax.evaluate(tmp_path, tones)
     assert again["segment"] == pytest.approx(metrics["segment"], abs=1e-5)
 
@@ -121,14 +122,16 @@ def test_the_fitted_temperature_undoes_overconfidence():
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=(20_000, 4))
     targets = np.eye(4)[(logits + rng.gumbel(size=logits.shape)).argmax(axis=1)]
-    assert fit_temperature(3 * logits, targets, False) == pytest.approx(3, rel=0.03)
+    assert fit_temperature(3 * logits, targets, SINGLE_LABEL) == pytest.approx(3, rel=0.03)
 
 
 def test_a_student_follows_its_teacher_and_inherits_what_it_saw(trained, tmp_path):
     swapped = write_classes(tmp_path / "data", seed=1, pitches={"low": 2400, "high": 300})
     config = tiny("spectrogram", train__teacher=str(trained), train__teacher_weight=1.0)
     assert ascjax.train(config, swapped, tmp_path / "run")["clip"]["accuracy"] == 0
-    assert set(load_model(trained).seen) < set(load_model(tmp_path / "run").seen)
+    assert set(load_model(trained).provenance.seen) < set(
+        load_model(tmp_path / "run").provenance.seen
+    )
 
 
 def test_bad_files_are_all_named_and_skipped_only_on_request(tones, tmp_path):
@@ -196,7 +199,7 @@ def test_a_manifests_validation_split_calibrates_and_joined_labels_are_refused(t
     with pytest.raises(UserError, match="calibrate needs validation"):
         ascjax.train(tiny(train__calibrate=True), tones, tmp_path / "run")
     ascjax.train(tiny(train__calibrate=True), listed(None), tmp_path / "run")
-    assert load_model(tmp_path / "run").temperature < 0.9
+    assert load_model(tmp_path / "run").spec.temperature < 0.9
 
 
 def test_a_full_disk_is_one_message_and_the_same_command_resumes(

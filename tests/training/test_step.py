@@ -4,10 +4,9 @@ import pytest
 
 import ascjax
 from ascjax.inference.engine import forward
-from ascjax.machine import backend
-from ascjax.machine.parallel import data_parallel
+from ascjax.machine import backend, runtime
 from ascjax.training.range_test import peak_rate
-from ascjax.training.step import initial_state, learner_of, programs, train_step
+from ascjax.training.step import initial_state, learner_of, programs
 from ascjax.workflows.benchmark import CLASSES, random_batch
 from tests.support import CONSTANTS, assert_close, stepped, tiny
 
@@ -51,20 +50,19 @@ def test_silent_clipped_and_constant_audio_stay_finite(config):
 def test_full_size_steps_lower_for_accelerators(name, platform):
     config = ascjax.recipe(name).override({"train.batch_size": 4})
     learner = learner_of(config, CLASSES)
-    batch = jax.tree.map(lambda x: x[:, 0], random_batch(config, 2))
     with backend.target(platform):
+        batches = random_batch(config, 2, runtime.steps_per_dispatch())
         state = jax.eval_shape(lambda: initial_state(learner, 0))
-        step = data_parallel(lambda *inputs: train_step(learner, *inputs), (None, 0, None))
         predict = jax.jit(lambda variables, audio: forward(learner.network, variables, audio))
         audio = np.zeros((2, config.audio.segment_samples), np.float32)
         for traced in (
-            jax.jit(step).trace(state, batch, CONSTANTS),
+            jax.jit(programs(learner).steps).trace(state, batches, CONSTANTS, 1),
             predict.trace(state.variables, audio),
         ):
             text = traced.lower(lowering_platforms=(platform,)).as_text()
             assert "stablehlo.convolution" in text and "bf16" in text
-            # A GPU waits for the host at each turn of a loop.
-            assert platform == "tpu" or "stablehlo.while" not in text
+            # A GPU waits for the host at each turn of a loop, except the one over the steps.
+            assert platform == "tpu" or text.count("stablehlo.while") <= ("all_reduce" in text)
 
 
 def test_label_smoothing_and_a_sweeps_settings_reach_the_update():

@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import soundfile
 import soxr
@@ -15,17 +16,19 @@ from hypothesis import strategies as st
 
 import ascjax
 from ascjax import UserError, recipes
-from ascjax.data import copies, splits, store
-from ascjax.data.audit import audit
-from ascjax.data.clips import Clip
-from ascjax.data.layouts import load_dataset
+from ascjax.audio.clips import Clip
+from ascjax.datasets import splits
+from ascjax.datasets.audit import audit
+from ascjax.datasets.layouts import load_dataset
+from ascjax.datasets.provenance import Provenance
 from ascjax.evaluation.paired import paired_difference
+from ascjax.export.writing import export
 from ascjax.inference.classifier import Classifier
-from ascjax.inference.export import export
 from ascjax.settings import Audio
-from ascjax.training import blending
+from ascjax.store import copies, store
+from ascjax.training import folds
 from ascjax.training.examples import training_examples, training_order
-from ascjax.training.prepare import Known, prepare
+from ascjax.training.prepare import prepare
 from tests.evaluation.test_evaluation import scores_of
 from tests.support import RATE, random_model, scene, tiny, tone, write
 
@@ -33,7 +36,7 @@ WIDE = {"audio__sample_rate": 16_000, "train__min_steps": 100}
 
 
 def prepared(config, data, cache):
-    return prepare(load_dataset(data), config, None, Known(), cache, False)
+    return prepare(load_dataset(data), config, None, Provenance(), cache, False)
 
 
 def test_a_class_cannot_be_learned_from_its_files_rate(tmp_path, capsys):
@@ -58,6 +61,15 @@ def test_check_names_a_codec_or_channels_that_mark_a_class(tmp_path, suffix, cha
         write(tmp_path / f"b/{number}x.{suffix}", np.tile(scene(9 + number)[:, None], channels))
     warnings = audit(load_dataset(tmp_path))["warnings"]
     assert any(text in line for line in warnings["formats that may give a class away"])
+
+
+@pytest.mark.parametrize(("usual", "stray", "cutoff"), [(RATE, 16_000, 3600), (16_000, RATE, None)])
+def test_two_stray_files_do_not_decide_the_band(usual, stray, cutoff, tmp_path):
+    rates, labels = [usual] * 60 + [stray] * 2, ["a", "b"] * 30 + ["a;b"] * 2
+    paths = [write(tmp_path / f"{n}x.wav", scene(n, 0.3, x), x) for n, x in enumerate(rates)]
+    data = pd.DataFrame({"filename": paths, "label": labels})
+    config = tiny("compact", train__multi_label=True, **WIDE)
+    assert prepared(config, data, tmp_path).audio.cutoff == cutoff
 
 
 def test_a_model_of_narrow_audio_hears_wide_audio_in_its_own_band(tones, tmp_path):
@@ -188,7 +200,7 @@ def test_our_own_recipes_draw_a_small_class_as_often_as_the_others(name, tmp_pat
 @pytest.mark.parametrize(("classes", "windows"), [(40, 5000), (600, 20)])
 def test_the_blend_samples_every_class(classes, windows):
     clips = np.arange(classes).repeat(windows)
-    chosen = blending.sampled(clips[:, None], clips, classes)
+    chosen = folds.sampled(clips[:, None], clips, classes)
     assert len(set(clips[chosen])) == classes and chosen.mean() < 0.5
 
 

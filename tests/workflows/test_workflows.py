@@ -11,13 +11,14 @@ import pytest
 import yaml
 
 import ascjax
-from ascjax import Study, UserError, Variant, outputs, recipes
+from ascjax import Study, UserError, Variant, recipes
 from ascjax.evaluation.scores import load_scores
+from ascjax.export import int8
 from ascjax.frontends.views import titles
 from ascjax.inference.saved import load_model
+from ascjax.system import outputs
 from ascjax.training import transfer
 from ascjax.training.step import learner_of, programs
-from ascjax.workflows import quantize
 from ascjax.workflows.benchmark import CLASSES, random_batch
 from tests.support import (
     CONSTANTS,
@@ -145,7 +146,7 @@ def test_from_pretraining_to_a_submission(tmp_path, monkeypatch, capsys):
     assert cli("crossval", *options, "--by=city", "--workdir=cities") == 0
     assert [row["city"] for row in rows_of(tmp_path / "cities/crossval.csv")] == ["lyon", "milan"]
     assert load_scores(tmp_path / "cities").clips["filename"].nunique() == 48
-    assert set(load_model("pre").seen) < set(load_model("single").seen)
+    assert set(load_model("pre").provenance.seen) < set(load_model("single").provenance.seen)
     assert cli("crossval", *options, "--by=device", "--workdir=cities") == 1
     assert "a cross-validation by city" in capsys.readouterr().err
     assert ascjax.evaluate("single", data)["clips_from_training_locations"] == 0
@@ -283,5 +284,5 @@ def test_an_int8_export_is_scored_before_it_is_written(
     found = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"audio": audio})[0]
     assert found.argmax(1).tolist() == [0, 1, 2]
     outputs.claim_file(tmp_path / "a.onnx", "export")
-    monkeypatch.setattr(quantize, "MOST_REJUDGED", -1)
+    monkeypatch.setattr(int8, "MOST_REJUDGED", -1)
     assert cli(*command, f"--output={tmp_path}/b.onnx") == 1 and not (tmp_path / "b.onnx").exists()

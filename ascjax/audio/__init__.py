@@ -1,0 +1,1 @@
+"""Reading audio: files, pipes and arrays become mono recordings, and those become segments."""

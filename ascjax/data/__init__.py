@@ -1,1 +1,0 @@
-"""From files on disk to batches. Nothing here needs a device."""

@@ -1,0 +1,1 @@
+"""Files, threads and the terminal. Nothing here knows of audio or models."""
