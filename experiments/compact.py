@@ -26,6 +26,7 @@ def get_config() -> Config:
             warmup=0.1,
             weight_decay=0.05,
             label_smoothing=0.1,
+            copy_budget=3000,
             balanced=True,
             cap_outsized=True,
             save_dtype="float16",

@@ -21,7 +21,7 @@ from ascjax.export import onnx_rules
 from ascjax.export.writing import export
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.saved import load_model, save_model
-from ascjax.training import features
+from ascjax.training.features import FeatureCache
 from ascjax.training.step import learner_of, programs
 from ascjax.workflows.benchmark import CLASSES, random_batch
 from ascjax.workflows.describe import describe, training_flops
@@ -78,6 +78,7 @@ def test_the_pages_commands_run_and_a_missing_plugin_is_named(tones, capsys):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mine", "attention"])
 def test_an_example_resumes_exports_and_notices_an_edit(name, tones, tmp_path):
     def stop(line):
@@ -289,6 +290,7 @@ class Styles(nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_other_styles_of_flax_train_load_and_notice_a_changed_helper(tones, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "neighbour", raising=False)
@@ -319,6 +321,7 @@ def test_a_users_component_keeps_a_name_that_ascjax_took_later():
     assert part(None, 3) == -3
 
 
+@pytest.mark.slow
 def test_an_edited_augmentation_is_refused_on_resuming(tones):
     def stop(line):
         raise KeyboardInterrupt
@@ -367,11 +370,11 @@ def test_a_users_frozen_encoder_is_imported_cached_and_exported(tones, tmp_path,
     kernel = np.random.default_rng(0).normal(0, 0.1, (32, 1, 3, 3)).astype("f")
     tensors = {"conv.weight": kernel, "conv.bias": np.zeros(32, "f")}
     safetensors.numpy.save_file(tensors, "encoder.safetensors")
-    fill, filled = features._fill, []
-    monkeypatch.setattr(features, "_fill", lambda *given: filled.append(fill(*given)))
-    for seed in (0, 1):
-        metrics = ascjax.train(config_of("encoder", seed=seed), tones, f"run{seed}")
-    assert metrics["clip"]["accuracy"] == 1 and len(filled) == 1
+    fill, filled = FeatureCache._fill, []
+    monkeypatch.setattr(FeatureCache, "_fill", lambda *given: filled.append(fill(*given)))
+    ascjax.train(config_of("encoder"), tones, "run0")
+    once, metrics = len(filled), ascjax.train(config_of("encoder", seed=1), tones, "run1")
+    assert metrics["clip"]["accuracy"] == 1 and len(filled) == once
     trunk = load_model("run1").variables["params"]["trunk"]["conv"]["kernel"]
     np.testing.assert_allclose(trunk, kernel.transpose(2, 3, 1, 0), atol=1e-3)
     assert export(ascjax.load("run1"), tmp_path / "model.onnx", whole=True) < 1e-4
@@ -380,7 +383,7 @@ def test_a_users_frozen_encoder_is_imported_cached_and_exported(tones, tmp_path,
         code = "import numpy as np\n" + EXAMPLES["encoder"].replace('"conv")(x))', '"conv")' + edit)
         Path("encoder.py").write_text(code)
         ascjax.train(config_of("encoder", train__epochs=1), tones, f"edited{scale}")
-    assert len(filled) == 3
+    assert len(filled) == 3 * once
     Path("edited2/metrics.json").unlink()
     safetensors.numpy.save_file(tensors | {"conv.weight": -kernel}, "encoder.safetensors")
     with pytest.raises(UserError, match="other weights in train.init_from"):

@@ -19,7 +19,7 @@ from ascjax.machine import backend, runtime
 from ascjax.machine.program_cache import cache_compilations
 from ascjax.system import files
 from ascjax.training.examples import training_examples
-from ascjax.training.loader import Loader, dispatches
+from ascjax.training.loader import Loader
 from ascjax.training.order import Order
 from ascjax.training.prepare import prepare
 from ascjax.training.range_test import run_range_test
@@ -104,7 +104,7 @@ def _prepare(case: Case, config: Config, folder: Path) -> Any:
             dataset = load_dataset(folder / "audio")
             data = prepare(dataset, config, None, Provenance(), Path(cache), False)
             feed = Loader(training_examples(data, config, None), "auto", 1)
-            return next(feed.batches(Order(128, 128, (0,)), dispatches(0, 1)))
+            return next(feed.batches(Order(128, 128, (0,)), 0, 1))
 
     return first_batch
 

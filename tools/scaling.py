@@ -32,14 +32,14 @@ opened = store.open_store(clips, data.source, Audio(), pathlib.Path(sys.argv[2])
 note = f"{time.perf_counter() - start:.2f} s after imports"
 if sys.argv[3:]:
     import numpy as np
-    from ascjax.training.loader import Examples, Loader, dispatches
+    from ascjax.training.loader import Examples, Loader
     from ascjax.training.order import Order
     rows = np.arange(len(opened.rows))
     loader = Loader(Examples(opened, rows, rows, rows[:, None] % 2, 2, rows >= 0), "stream", 1)
     order, speeds = Order(len(rows), 128, (0,)), []
     for epoch in range(3):
         count, start = order.steps_per_epoch, time.perf_counter()
-        for batch in loader.batches(order, dispatches(epoch * count, (epoch + 1) * count)):
+        for batch in loader.batches(order, epoch * count, (epoch + 1) * count):
             pass
         speeds.append(f"{count * 128 / (time.perf_counter() - start):,.0f}")
     note = "segments/s by epoch: " + ", ".join(speeds)

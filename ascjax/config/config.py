@@ -229,7 +229,7 @@ def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
             reason = "frozen features are computed once, so only the audio can be augmented"
             idle |= {f"augment.{name}": reason for name in part.values}
     for prefix, is_idle, reason in (
-        ("train.copies", not traits.frozen_features, "the network has no frozen features"),
+        ("train.cop", not traits.frozen_features, "the network has no frozen features"),
         ("train.blend_folds", not traits.prefit, "the network is no ensemble of heads"),
         (
             "train.fine_tune",
@@ -254,7 +254,7 @@ def _check(config: Config) -> None:
         if not component.is_shipped and {"labels", "shard"} & set(component.needs):
             raise UserError(
                 f"The augmentation {component.name!r} reads other examples, but frozen features "
-                "are cached before there are batches or a split. Set train.fine_tune, or turn it off."
+                "are cached before there is a split. Set train.fine_tune, or turn it off."
             )
     search = config.range_test
     for name, (low, high) in {

@@ -143,6 +143,8 @@ class Train:
         init_from: Where the starting weights come from. It is a run, `yamnet`, a `.safetensors`
             file or its folder, or `hf:OWNER/NAME`, with `@REVISION` to choose a commit.
         copies: How many augmented copies of each segment get frozen features, beside the original.
+        copy_budget: Once the copies hold this many segments, further ones repeat them, which saves
+            computing their features.
         blend_folds: The folds of the training recordings on which an ensemble's heads are weighed.
         fine_tune: Train the frozen trunk too, on audio that is augmented at every step.
         freeze: The parts of the network that keep their weights and batch statistics.
@@ -177,6 +179,7 @@ class Train:
     calibrate: bool = False
     init_from: str | None = None
     copies: Annotated[int, Meta(ge=0, le=1024)] = 3
+    copy_budget: Annotated[int, Meta(ge=1)] | None = None
     blend_folds: Annotated[int, Meta(ge=2, le=100)] = 3
     fine_tune: bool = False
     freeze: tuple[str, ...] = ()

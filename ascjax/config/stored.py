@@ -87,6 +87,8 @@ def predated(stored: Mapping[str, Any], today: Config) -> dict[str, Any]:
     """The settings that a stored run goes on with, where `today` has them from newer defaults."""
     version, settings = stored.get("format_version", 1), _flat(stored)
     kept = format1.predated(settings) if version == 1 else {}
+    if "train.copy_budget" not in settings:
+        kept["train.copy_budget"] = None
     if version < 4 and today.audio.max_frequency == "auto":
         kept["audio.max_frequency"] = None
     if (

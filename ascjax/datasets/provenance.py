@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Int
 
 from ascjax.store.copies import NO_SKETCHES, Sketches, copies_among
+
+if TYPE_CHECKING:  # Loading a model must not wait for pandas.
+    import pandas as pd
 
 
 class Provenance(NamedTuple):

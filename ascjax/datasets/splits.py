@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from ascjax.datasets.csv_text import column_name
 from ascjax.datasets.dataset import Dataset
 from ascjax.errors import UserError, suggestion
-from ascjax.store.copies import Sketches, copy_sets
+from ascjax.store.copies import Sketches, copy_pairs
 from ascjax.store.store import Store
 from ascjax.system.progress import say
 
@@ -47,7 +47,9 @@ def copy_numbers(
     sketches: Sketches, fingerprints: Int[np.ndarray, " clips"]
 ) -> Int[np.ndarray, " clips"]:
     """One number for clips that sound the same, or are the same but too short or quiet to tell."""
-    sets = copy_sets(sketches, len(fingerprints))
+    pairs, count = copy_pairs(sketches), len(fingerprints)
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
+    sets = connected_components(links, directed=False)[1]
     return group_ids(pd.DataFrame({"fingerprint": fingerprints, "copy_set": sets}))
 
 

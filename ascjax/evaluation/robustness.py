@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,12 +24,14 @@ from ascjax.datasets.splits import evenly_spaced
 from ascjax.evaluation.scores import Scores
 from ascjax.inference.classifier import Classifier
 from ascjax.inference.prediction import Prediction
+from ascjax.machine import backend
 from ascjax.system import progress
 from ascjax.system.cores import THREADS
 
 RATE = 48_000  # Microphones' responses are at this rate.
 
 _CLIP_SECONDS, _CLIPS_AT_ONCE = 30, 20
+_QUICK_SECONDS, _QUICK_CLIP_SECONDS = 150, 5
 _SIMULATED, _TAPS = 16, 8192
 _MP3_RATE, _MP3_LEVEL = 44_100, 0.94  # libsndfile makes 48 kbit/s of these.
 
@@ -57,7 +60,9 @@ def _through(responses: np.ndarray, audio: Samples, rate: int, number: int) -> t
 def _simulated() -> Float[np.ndarray, "count taps"]:
     click = jnp.asarray(np.eye(1, _TAPS, _TAPS // 2, np.float32)[0])
     respond = jax.vmap(lambda key: microphone(key, click, sample_rate=RATE))
-    return np.asarray(jax.jit(lambda: respond(jax.random.split(jax.random.key(0), _SIMULATED)))())
+    return np.asarray(
+        backend.jit_once(lambda: respond(jax.random.split(jax.random.key(0), _SIMULATED)))()
+    )
 
 
 def changes(responses: Float[np.ndarray, "count taps"] | None = None) -> dict[str, Change]:
@@ -75,8 +80,8 @@ def changes(responses: Float[np.ndarray, "count taps"] | None = None) -> dict[st
     return found
 
 
-def _opening(recording: Recording) -> tuple[Samples, int]:
-    most, blocks = _CLIP_SECONDS * recording.sample_rate, []
+def _opening(seconds: int, recording: Recording) -> tuple[Samples, int]:
+    most, blocks = seconds * recording.sample_rate, []
     for block in recording.blocks:
         blocks.append(block)
         if sum(map(len, blocks)) >= most:
@@ -88,21 +93,23 @@ def robustness(
     classifier: Classifier,
     scores: Scores,
     responses: Float[np.ndarray, "count taps"] | None = None,
-    most_seconds: float = np.inf,
+    is_quick: bool = False,
 ) -> dict[str, dict[str, Any]]:
     """For each change, the accuracy, and the shares of clips with a wrong label and with none.
 
-    It takes the first half minute of each clip, and clips from every class up to `most_seconds`.
+    It takes the first half minute of each clip. A quick trial takes a few seconds of a few clips
+    from every class.
     """
     segment = min(x.spec.framing.length / x.spec.framing.sample_rate for x in classifier.members)
-    seconds = np.minimum(segment * np.bincount(scores.owners), _CLIP_SECONDS).mean()
-    count = int(np.clip(most_seconds / seconds, 1, len(scores.clips)))
+    most = max(_QUICK_CLIP_SECONDS, math.ceil(segment)) if is_quick else _CLIP_SECONDS
+    seconds = np.minimum(segment * np.bincount(scores.owners), most).mean()
+    count = int(np.clip(_QUICK_SECONDS / seconds if is_quick else np.inf, 1, len(scores.clips)))
     by_class = np.argsort(scores.clips["label"].to_numpy(), kind="stable")
     chosen = np.sort(by_class[evenly_spaced(len(by_class), count)])
     trials, targets, outcomes = changes(responses), scores.targets, []
     with progress.bar("Trying changed audio", count, "clips") as advance:
         for rows in np.split(chosen, range(_CLIPS_AT_ONCE, count, _CLIPS_AT_ONCE)):
-            changed = _changed_clips(scores, rows, list(trials.values()))
+            changed = _changed_clips(scores, rows, list(trials.values()), most)
             results = classifier.predict_clips([clip for _, clip in changed], title=None)
             for (row, _), result in zip(changed, results, strict=True):
                 outcomes.append(_outcome(result, targets[row]))
@@ -120,7 +127,7 @@ def robustness(
 
 
 def _changed_clips(
-    scores: Scores, rows: np.ndarray, trials: list[Change]
+    scores: Scores, rows: np.ndarray, trials: list[Change], seconds: int
 ) -> list[tuple[int, Clip]]:
     """Every change of each row's clip. A file that has moved since it was scored is left out."""
 
@@ -132,7 +139,9 @@ def _changed_clips(
 
     sources = by_file(audio_clips(scores.clips.iloc[rows]))
     with ThreadPoolExecutor(THREADS) as pool:
-        openings = itertools.chain(*pool.map(functools.partial(read_clips, _opening), sources))
+        openings = itertools.chain(
+            *pool.map(functools.partial(read_clips, functools.partial(_opening, seconds)), sources)
+        )
         return list(itertools.chain(*pool.map(changed, rows, openings)))
 
 

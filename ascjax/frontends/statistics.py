@@ -4,9 +4,11 @@ A few hundred clips cannot teach a network such filters as well as they can be w
 function gives a row of values for every band, so that a caller can keep only the low bands.
 """
 
+import functools
 import itertools
 import math
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -22,10 +24,11 @@ _EDGE_BANDS, _EDGE_BINS, _EDGE_FRAMES = 16, (1, 2, 4, 8), (1, 3, 8)
 
 def pooled(x: Array, size: int, axis: int) -> Array:
     """Means of `size` neighbours along an axis, whose remainder is dropped."""
-    x = jnp.moveaxis(x, axis, -1)
-    size = min(size, x.shape[-1])
-    x = x[..., : x.shape[-1] // size * size]
-    return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, size).mean(-1), -1, axis)
+    size = min(size, x.shape[axis])
+    end = x.shape[axis] // size * size
+    # A sum of strided slices is one pass, where a reduction over so short an axis is slow.
+    parts = (jax.lax.slice_in_dim(x, first, end, size, axis) for first in range(size))
+    return functools.reduce(jnp.add, parts) / size
 
 
 def envelope_statistics(x: LogMel) -> Float[Array, "batch bins statistics"]:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from ascjax.frontends.long_term import coarse_spectrum
 from ascjax.frontends.views import Views
 from ascjax.inference import staging
 from ascjax.inference.ood import OodDetector
-from ascjax.machine import hosts, runtime
+from ascjax.machine import runtime
 from ascjax.models.network import Network, Variables, parameter_count
 from ascjax.store.store import Store
 
@@ -56,8 +56,9 @@ Owners = list[tuple[int, Deliver]]  # Each takes so many of a batch's rows.
 def encode(network: Network, variables: Variables, audio: Float[Array, "batch samples"]) -> Encoded:
     pcm, gains = quantize(audio)  # Training read its audio from the store, rounded like this.
     audio = pcm * gains[:, None]
-    features = network.encode(variables, network.views_of(audio))
-    return Encoded(features, coarse_spectrum(audio, network.sample_rate), gains)
+    views = network.views_of(audio)
+    spectra = vars(views).get("coarse_spectrum", coarse_spectrum(audio, network.sample_rate))
+    return Encoded(network.encode(variables, views), spectra, gains)
 
 
 def classify(
@@ -69,8 +70,13 @@ def classify(
     return Results(*outputs, encoded.spectra, encoded.peaks, encoded.spectra[:, :0])
 
 
-def forward(network: Network, variables: Variables, audio: Float[Array, "n samples"]) -> Results:
-    return classify(network, variables, encode(network, variables, audio))
+def forward(
+    network: Network,
+    variables: Variables,
+    audio: Float[Array, "n samples"],
+    without: str | None = None,
+) -> Results:
+    return classify(network, variables, encode(network, variables, audio), without)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -100,7 +106,7 @@ class Encoder:
     def __init__(self, network: Network, variables: Variables) -> None:
         precision = "float32" if network.precision == "float32" else "auto"
         self._network = replace(network, precision=precision, frozen=())
-        self._of_encoder, self._of_head = network.split(variables)
+        self._variables = variables
         is_light = network.traits.is_light
         is_light = parameter_count(variables) < _LIGHT_PARAMETERS if is_light is None else is_light
         self.sizes = runtime.inference_batches(network.samples, is_light)
@@ -130,7 +136,7 @@ class Encoder:
         def bound() -> Partial:
             network = replace(self._network, classes=2)  # Every set of labels shares the program.
             audio = np.zeros((size, network.samples), np.float32)
-            return _bound(encode, network, (), self._of_encoder, audio)
+            return _bound(encode, network, (), self._variables, audio)
 
         return self._once(("encoder", size, device), bound)
 
@@ -156,42 +162,44 @@ class Engine(Encoder):
         self._without, self._detector = without, detector
 
     def _run(self, batch: list[np.ndarray], device: Any) -> Results:
-        encoded = _call(self._encoder(len(batch[0]), device), *batch)
+        if self._network.traits.frozen_features:  # Their cache has compiled the encoder already.
+            return self.classified(_call(self._encoder(len(batch[0]), device), *batch), device)
 
         def bound() -> Partial:
-            return _bound(classify, self._network, (self._without,), self._of_head, encoded)
+            audio = np.zeros(batch[0].shape, np.float32)
+            return _bound(forward, self._network, (self._without,), self._variables, audio)
 
-        head = self._once(("head", len(batch[0]), device), bound)
-        results = Results(*map(np.array, _call(head, encoded)))
+        return self._measured(_call(self._once(("whole", len(batch[0]), device), bound), *batch))
+
+    def classified(self, encoded: Encoded, device: Any) -> Results:
+        def bound() -> Partial:
+            return _bound(classify, self._network, (self._without,), self._variables, encoded)
+
+        head = self._once(("head", len(encoded.peaks), device), bound)
+        return self._measured(_call(head, encoded))
+
+    def _measured(self, on_device: Results) -> Results:
+        results = Results(*map(np.array, on_device))
         if not self._detector:
             return results
         return results._replace(
             measures=self._detector.measures(results.embeddings, results.spectra)
         )
 
-    def results_of(
-        self, store: Store, segments: Int[np.ndarray, " n"], embed: bool = False
-    ) -> Results:
-        """The results for stored segments. Embeddings are large, so they come only with `embed`.
-
-        Every host must call it, and takes a share of the work.
-        """
-
-        def own(chosen: np.ndarray) -> Results:
-            packer, results, step = Packer(self), [], max(self.sizes[0], 16)
-            dropped = slice(None if embed else 0)
-
-            def keep(x: Results) -> None:
-                results.append(x._replace(embeddings=x.embeddings[:, dropped].copy()))
-
-            for some in np.split(chosen, range(step, len(chosen), step)):
-                is_pcm = runtime.sends_pcm()
-                rows = (store.read(some), store.gains[some]) if is_pcm else (store.audio(some),)
-                packer.add(rows, keep)
-            packer.finish()
-            return Results(*map(np.concatenate, zip(*results, strict=True)))
-
-        return hosts.shared_out(own, segments)
+    def results_of(self, store: Store, segments: Int[np.ndarray, " n"]) -> Iterator[Results]:
+        """The results for stored segments, some at a time."""
+        packer, ready, step = Packer(self), collections.deque[Results](), max(self.sizes[0], 16)
+        for some in np.split(segments, range(step, len(segments), step)):
+            rows = (
+                (store.read(some), store.gains[some])
+                if runtime.sends_pcm()
+                else (store.audio(some),)
+            )
+            packer.add(rows, ready.append)
+            while ready:
+                yield ready.popleft()
+        packer.finish()
+        yield from ready
 
 
 def _joined(arrays: list[np.ndarray], size: int) -> np.ndarray:
@@ -213,7 +221,7 @@ class Packer:
 
     def add(self, rows: Rows, deliver: Deliver) -> None:
         """Queues rows. `deliver` gets their outputs, in several calls if they span batches."""
-        self._waiting.append((rows, deliver))
+        self._waiting.extend([(rows, deliver)] * bool(len(rows[0])))
         self._count += len(rows[0])
         while self._count >= self._engine.sizes[0]:
             # Padding the last batch of a long pass costs less than compiling another size.

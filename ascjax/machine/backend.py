@@ -1,5 +1,8 @@
 """Which backend a program is traced for, and the choices that follow from it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -32,3 +35,8 @@ def wide_dtype(dtype: DTypeLike) -> DTypeLike:
 def product_precision(dtype: DTypeLike) -> str | None:
     """Keeps float32 whole. By default a GPU rounds it to 11 bits in a product, and a TPU to 8."""
     return None if dtype == jnp.bfloat16 else "highest"
+
+
+def jit_once(function: Callable[..., Any]) -> Any:
+    """`jax.jit` for a program that runs too briefly to repay LLVM's optimiser."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})

@@ -67,9 +67,9 @@ def hardware(devices: int) -> str:
     return f"{devices * jax.process_count()} × {jax.devices()[0].device_kind}"
 
 
-def steps_per_dispatch() -> int:
-    """An accelerator's step can take less time than the host needs to launch it."""
-    return 1 if on_cpu() else 8
+def steps_per_dispatch(is_tiny: bool = False) -> int:
+    """An accelerator's step, or a tiny one, can take less time than the host needs to launch it."""
+    return 32 if is_tiny else 1 if on_cpu() else 8
 
 
 def dispatches_in_flight() -> int:

@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.fft
 from jaxtyping import Float, Int, UInt8
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 _RATE = 8000  # Audio is first summed down to about this rate.
 _FRAMES, _FRAME_SECONDS, _BANDS, _LOW_HZ, _HIGH_HZ = 9, 0.032, 33, 125, 3200
@@ -81,7 +78,7 @@ def sketches_of(
     starts = _loudest_starts(x, frame)
     excerpts = np.lib.stride_tricks.sliding_window_view(x, _FRAMES * frame, axis=1)
     frames = excerpts[np.arange(count), starts].reshape(count, _FRAMES, frame)
-    spectra = scipy.fft.rfft(frames * np.hanning(frame).astype(np.float32))
+    spectra = np.fft.rfft(frames * np.hanning(frame).astype(np.float32))
     bins = edges.round().astype(int)
     bands = np.add.reduceat(np.abs(spectra[..., : bins[-1]]) ** 2, bins[:-1], axis=2)
     has_sound = bands.sum(2).min(1) > 1e-9 * bands.max((1, 2))
@@ -144,10 +141,3 @@ def copies_among(new: Sketches, known: Sketches) -> Int[np.ndarray, " clips"]:
     first = known.owners.max(initial=-1) + 1
     pairs = copy_pairs(known.joined(new))
     return np.unique(pairs[(pairs[:, 0] < first) & (pairs[:, 1] >= first), 1]) - first
-
-
-def copy_sets(sketches: Sketches, count: int) -> Int[np.ndarray, " count"]:
-    """A number for each of `count` clips, which it shares with its copies alone."""
-    pairs = copy_pairs(sketches)
-    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
-    return connected_components(links, directed=False)[1]

@@ -9,24 +9,25 @@ import collections
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from ascjax.augment.pipeline import augmented_audio
 from ascjax.components import Part
 from ascjax.errors import UserError
+from ascjax.frontends.long_term import band_edges
+from ascjax.frontends.views import Views
 from ascjax.inference.engine import Encoded, Encoder, Packer
 from ascjax.machine.parallel import WHOLE
 from ascjax.models import signature
 from ascjax.models.network import Network, Variables
 from ascjax.store import cache
-from ascjax.store.store import Store
 from ascjax.system import files, progress
 from ascjax.training.loader import Examples
 
@@ -43,93 +44,115 @@ def _augment(parts: tuple[Part, ...], rate: int, place: Any, audio: Array, **con
     return augmented_audio(key, audio, parts, sample_rate=rate, shard=WHOLE, **context)
 
 
-def feature_record(network: Network) -> np.dtype:
-    """The type of one segment's row."""
-    features = vars(network.encoder_shapes()[0]).items()
-    return np.dtype(
-        [*((k, np.float16, x.shape[1:]) for k, x in features), ("as_recorded", bool)], True
-    )
+class FeatureCache:
+    """A table with a row for each copy of each stored segment, which is filled as it is read."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        network: Network,
+        variables: Variables,
+        augmentations: tuple[Part, ...],
+        responses: np.ndarray | None,
+        copies: int,
+    ) -> None:
+        self._store = store = examples.store
+        self._parts = tuple(part for part in augmentations if part.component.on == "audio")
+        self._rate, self._responses = network.sample_rate, responses
+        self._takes_response = np.ones(len(store.rows), bool)
+        self._takes_response[examples.segments] = examples.takes_response | (responses is None)
+        # A crop gives the copies another length, and so another program.
+        self._encoder = functools.cache(lambda n: Encoder(replace(network, samples=n), variables))
+        shape = 1 + copies * bool(self._parts), -(-len(store.rows) // _BLOCK), _BLOCK
+        digest = hashlib.sha256(self._encoder(network.samples).digest() + repr(shape).encode())
+        digest.update(self._augmented((1, 0), _augment.lower).as_text().encode())
+        for part in self._parts:  # A program's text leaves out its arrays, which a user may edit.
+            shown = None if part.component.is_shipped else signature.of_augmentation(network, part)
+            digest.update(repr((part.items, shown)).encode())
+        digest.update(self._takes_response.tobytes() + np.asarray(responses, np.float32).tobytes())
+        self._path = store.folder / f"features-{digest.hexdigest()[:16]}.bin"
+        shapes = vars(network.encoder_shapes()[0]).items()
+        features = [*((name, np.float16, x.shape[1:]) for name, x in shapes), ("as_recorded", bool)]
+        bands = len(band_edges(network.sample_rate, network.samples))
+        self._record = np.dtype([("features", features), ("spectra", np.float32, (bands,))], True)
+        self._shape = shape
+
+    def examples(self, examples: Examples, copies: int) -> Examples:
+        """The examples as recorded, and then `copies` of them. Those past the table's repeat."""
+        stored = self._shape[0] - 1
+        numbers = np.r_[0, 1 + np.arange(copies * bool(stored)) % max(1, stored)]
+        rows = (self._shape[1] * _BLOCK * numbers[:, None] + examples.segments).ravel()
+        repeated = examples.subset(np.tile(np.arange(len(examples.segments)), len(numbers)))
+        return replace(repeated, features=self._filled(rows)["features"], feature_rows=rows)
+
+    def encoded(self, segments: Int[np.ndarray, " n"], size: int) -> Iterator[Encoded]:
+        """What the encoder gives for stored segments, in batches that are padded to one `size`."""
+        table = self._filled(segments)
+        for first in range(0, len(segments), size):
+            rows = table[some := np.resize(segments[first : first + size], size)]
+            names = set(rows.dtype["features"].names or ()) - {"as_recorded"}
+            features = Views(**{name: rows["features"][name].astype(np.float32) for name in names})
+            yield Encoded(features, rows["spectra"], self._store.gains[some])
+
+    def _filled(self, rows: np.ndarray) -> np.ndarray:
+        folder = self._store.folder
+        with cache.writing(folder.parent, folder.parents[2]):
+            table, done = _opened(self._path, self._record, self._shape)
+            wanted = np.unique(rows // _BLOCK)
+            if len(missing := wanted[~done.flat[wanted]]):
+                files.require_space(folder, len(missing) * _BLOCK * self._record.itemsize)
+                self._fill(table, [divmod(int(x), self._shape[1]) for x in missing])
+                done.flat[missing] = True
+                files.write(self._path.with_suffix(".done"), done.tobytes())
+        return np.asarray(table).reshape(-1)
+
+    def _segments(self, place: Place) -> np.ndarray:
+        return np.minimum(place[1] * _BLOCK + np.arange(_BLOCK), len(self._store.rows) - 1)
+
+    def _augmented(self, place: Place, run: Any = _augment) -> Any:
+        some = self._segments(place)
+        context = {"responses": self._responses, "takes_response": self._takes_response[some]}
+        return run(self._parts, self._rate, place, self._store.audio(some), **context)
+
+    def _fill(self, table: np.memmap, places: list[Place]) -> None:
+        rows, waiting = np.asarray(table).reshape(-1), collections.deque[int]()
+
+        def receive(encoded: Encoded) -> None:
+            own = [waiting.popleft() for _ in encoded.peaks]
+            _require_half_precision(encoded)
+            if not copy:  # Only the originals are scored.
+                rows["spectra"][own] = encoded.spectra
+            for name, x in vars(encoded.features).items():
+                rows["features"][name][own] = x
+
+        with progress.bar("Computing features", _BLOCK * len(places), "segments") as advance:
+            for copy, blocks in itertools.groupby(places, lambda place: place[0]):
+                packer = functools.cache(lambda size: Packer(self._encoder(size)))
+                for place in blocks:
+                    audio, as_recorded = self._store.audio(self._segments(place)), np.array(True)
+                    is_new = np.ones(_BLOCK, bool)
+                    if copy:  # An example that no augmentation chose has the original's row.
+                        original, table[place] = audio, table[0, place[1]]
+                        audio, as_recorded = map(np.asarray, self._augmented(place))
+                        is_new = (
+                            is_new if audio.shape != original.shape else (audio != original).any(1)
+                        )
+                    table[place]["features"]["as_recorded"] = as_recorded
+                    waiting.extend(np.ravel_multi_index((*place, is_new.nonzero()[0]), table.shape))
+                    packer(audio.shape[1]).add((audio[is_new],), receive)
+                    advance(_BLOCK)
+                packer(audio.shape[1]).finish()
+        table.flush()
 
 
-def with_features(
-    examples: Examples,
-    network: Network,
-    variables: Variables,
-    augmentations: tuple[Part, ...],
-    copies: int,
-    responses: np.ndarray | None,
-) -> Examples:
-    """The examples as recorded, and then each of their augmented copies, with their features."""
-    store, record = examples.store, feature_record(network)
-    parts = tuple(part for part in augmentations if part.component.on == "audio")
-    shape = 1 + copies * bool(parts), -(-len(store.rows) // _BLOCK), _BLOCK
-    takes_response = np.ones(len(store.rows), bool)
-    takes_response[examples.segments] = examples.takes_response | (responses is None)
-    encoder = functools.cache(lambda size: Encoder(replace(network, samples=size), variables))
-
-    def augmented(place: Place, run: Any = _augment) -> Any:
-        segments = _segments(store, place)
-        context = {"responses": responses, "takes_response": takes_response[segments]}
-        return run(parts, network.sample_rate, place, store.audio(segments), **context)
-
-    digest = hashlib.sha256(encoder(network.samples).digest() + repr(shape).encode())
-    digest.update(augmented((1, 0), _augment.lower).as_text().encode())
-    for part in parts:  # A program's text leaves out its arrays, which a user may have edited.
-        shown = None if part.component.is_shipped else signature.of_augmentation(network, part)
-        digest.update(repr((part.items, shown)).encode())
-    digest.update(takes_response.tobytes() + (b"" if responses is None else responses.tobytes()))
-    path = store.folder / f"features-{digest.hexdigest()[:16]}.bin"
-    with cache.writing(store.folder.parent, store.folder.parents[2]):
-        table, done = _opened(path, record, shape)
-        wanted = itertools.product(range(shape[0]), np.unique(examples.segments // _BLOCK).tolist())
-        if missing := [place for place in wanted if not done[place]]:
-            files.require_space(store.folder, len(missing) * _BLOCK * record.itemsize)
-            _fill(table, missing, store, augmented, encoder)
-            done[tuple(zip(*missing, strict=True))] = True
-            files.write(path.with_suffix(".done"), done.tobytes())
-    rows = (shape[1] * _BLOCK * np.arange(shape[0])[:, None] + examples.segments).ravel()
-    repeated = examples.subset(np.tile(np.arange(len(examples.segments)), shape[0]))
-    return replace(repeated, features=np.asarray(table).reshape(-1), feature_rows=rows)
-
-
-def _segments(store: Store, place: Place) -> np.ndarray:
-    return np.minimum(place[1] * _BLOCK + np.arange(_BLOCK), len(store.rows) - 1)
-
-
-def _fill(
-    table: np.memmap,
-    places: list[Place],
-    store: Store,
-    augmented: Callable[[Place], Any],
-    encoder: Callable[[int], Encoder],
-) -> None:
-    rows, waiting = table.reshape(-1), collections.deque[int]()
-
-    def receive(encoded: Encoded) -> None:
-        own = [waiting.popleft() for _ in encoded.peaks]
-        has_sound = encoded.peaks.max() > 1e-8  # Silence may rightly have features of nearly 0.
-        for name, x in vars(encoded.features).items():
-            if not (
-                (peak := np.abs(x).max()) <= _HALF.max and not 0 < peak < _HALF.tiny * has_sound
-            ):
-                raise UserError(
-                    f"The frozen feature {name!r} reaches {peak:.2g}, which float16 cannot hold. "
-                    "Scale it, or take its logarithm."
-                )
-            rows[name][own] = x
-        advance(len(own))
-
-    with progress.bar("Computing features", _BLOCK * len(places), "segments") as advance:
-        for copy, blocks in itertools.groupby(places, lambda place: place[0]):
-            packer = functools.cache(lambda size: Packer(encoder(size)))  # A crop shortens copies.
-            for place in blocks:
-                audio, table[place]["as_recorded"] = (
-                    augmented(place) if copy else (store.audio(_segments(store, place)), True)
-                )
-                waiting.extend(np.ravel_multi_index((*place, range(_BLOCK)), table.shape))
-                packer(audio.shape[1]).add((np.asarray(audio),), receive)
-            packer(audio.shape[1]).finish()
-    table.flush()
+def _require_half_precision(encoded: Encoded) -> None:
+    least = _HALF.tiny if encoded.peaks.max() > 1e-8 else 0  # Silence may rightly give nearly 0.
+    for name, x in vars(encoded.features).items():
+        if not (peak := np.abs(x).max()) <= _HALF.max or 0 < peak < least:
+            raise UserError(
+                f"The frozen feature {name!r} reaches {peak:.2g}, which float16 cannot hold. Scale "
+                "it, or take its logarithm."
+            )
 
 
 def _opened(

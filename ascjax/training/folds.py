@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Int
 
 from ascjax.config import Config
@@ -17,11 +19,12 @@ from ascjax.machine import runtime
 from ascjax.machine.parallel import replicate
 from ascjax.models.network import Network, Variables, merged
 from ascjax.models.stacking import OutOfFold
+from ascjax.system.cores import THREADS
 from ascjax.system.progress import say
 from ascjax.tasks import Task
 from ascjax.training.checkpoints import on_host
 from ascjax.training.examples import epochs_of, training_order
-from ascjax.training.loader import Examples, Loader, dispatches
+from ascjax.training.loader import Examples, Loader
 from ascjax.training.step import Constants, Learner, State, programs
 
 _MOST_ROWS, _MOST_LOGITS, _ROWS_AT_ONCE = 20_000, 500_000, 512
@@ -53,24 +56,31 @@ class Folds:
         )
         clips = np.cumsum(np.diff(examples.store.clips_of(examples.segments), prepend=-1) != 0)
         is_held = sampled(examples.labels, clips, examples.classes)
+        is_held &= ~pd.Series(examples.feature_rows).duplicated().to_numpy()
         apply = functools.partial(_apply, self.learner.network, method)
         first = examples.features_of(np.zeros(_ROWS_AT_ONCE, int))
         like = jax.eval_shape(apply, start.variables, first)
-        parts, rows = [np.zeros((0, *like.shape[1:]))], [np.zeros(0, int)]
-        for fold in np.unique(folds):
+
+        def of_fold(fold: int) -> tuple[np.ndarray, np.ndarray]:
             # A class that the other folds lack says nothing about how good a head is.
             is_known = np.isin(examples.labels, np.union1d(examples.labels[folds != fold], [-1]))
             held = np.flatnonzero((folds == fold) & is_held & is_known.all(1))
-            if len(held) and (folds != fold).any():
-                variables = self._trained(start, examples.subset(np.flatnonzero(folds != fold)))
-                for some in np.split(held, range(_ROWS_AT_ONCE, len(held), _ROWS_AT_ONCE)):
-                    features = examples.features_of(np.resize(some, _ROWS_AT_ONCE))
-                    parts.append(np.asarray(apply(variables, features))[: len(some)])
-                rows.append(held)
-        order = np.argsort(held := np.concatenate(rows))
+            if not (len(held) and (folds != fold).any()):
+                return held[:0], np.zeros((0, *like.shape[1:]))
+            variables = self._trained(start, examples.subset(np.flatnonzero(folds != fold)))
+            batches = np.resize(held, (-(-len(held) // _ROWS_AT_ONCE), _ROWS_AT_ONCE))
+            logits = [apply(variables, examples.features_of(rows)) for rows in batches]
+            return held, np.concatenate(logits)[: len(held)]
+
+        # Several hosts must launch their collectives in one order, so they take the folds in turn.
+        with ThreadPoolExecutor(THREADS + 1 if jax.process_count() == 1 else 1) as pool:
+            held, logits = map(
+                np.concatenate, zip(*pool.map(of_fold, np.unique(folds)), strict=True)
+            )
+        order = np.argsort(held)
         found = examples.subset(held := held[order])
         return OutOfFold(
-            logits=np.concatenate(parts)[order],
+            logits=logits[order],
             targets=one_hot(found.labels, found.classes),
             clips=clips[held],
             peaks=found.store.gains[found.segments].astype(float),
@@ -87,7 +97,7 @@ class Folds:
         state, constants = replicate(
             (start, Constants(seed, rate, np.int32(total))), loader.devices
         )
-        for steps, batches in loader.batches(order, dispatches(0, total)):
+        for steps, batches in loader.batches(order, 0, total):
             state, losses = programs(self.learner).steps(
                 state, batches, constants, np.int32(steps.stop)
             )

@@ -46,24 +46,8 @@ class Examples:
         """It is empty for examples that are read as audio."""
         if self.features is None:
             return {}
-        records = self.features.take(self.feature_rows[chosen])
+        records = self.features[self.feature_rows[chosen]]
         return {name: records[name] for name in records.dtype.names}
-
-
-def dispatches(first: int, total: int, period: int | None = None) -> grain.MapDataset[range]:
-    """The steps from `first` to `total`, in the groups that are launched at once.
-
-    No group passes a multiple of `period`, where the state is about to be read.
-    """
-    most, period = runtime.steps_per_dispatch(), period or total
-    per_period = -(-period // most)
-
-    def group(index: int) -> range:
-        start = index // per_period * period + index % per_period * most
-        return range(max(start, first), min(start + most, (start // period + 1) * period, total))
-
-    begin, last = (x // period * per_period + x % period // most for x in (first, total - 1))
-    return grain.MapDataset.range(begin, last + 1 if first < total else begin).map(group)
 
 
 class Loader:
@@ -71,6 +55,7 @@ class Loader:
 
     def __init__(self, examples: Examples, location: str, devices: int) -> None:
         self.examples, self._resident, self.devices = examples, None, devices
+        self.steps = runtime.steps_per_dispatch(is_tiny=examples.features is not None)
         store, count = examples.store, len(examples.segments)
         size = count * store.pcm[0].nbytes
         if examples.features is not None:
@@ -80,14 +65,13 @@ class Loader:
             self._resident = ShardedRows(lambda x: store.read(examples.segments[x]), count, devices)
 
     def batches(
-        self, order: Order, groups: grain.MapDataset[range]
+        self, order: Order, first: int, total: int, period: int | None = None
     ) -> Iterator[tuple[range, Batch]]:
         """Each group of steps with its batches, which grain's threads read ahead of time."""
-        size = runtime.steps_per_dispatch()
 
         def ordered(steps: range) -> tuple[range, list[np.ndarray]]:
             # A short group repeats its last batch, so that every dispatch has one shape.
-            return steps, [order[min(steps.start + n, steps.stop - 1)] for n in range(size)]
+            return steps, [order[min(steps.start + n, steps.stop - 1)] for n in range(self.steps)]
 
         def sharded(item: tuple[range, list[np.ndarray]]) -> tuple[range, np.ndarray]:
             return item[0], np.stack([parallel.host_part(x, self.devices) for x in item[1]], 1)
@@ -95,9 +79,31 @@ class Loader:
         # Reading resident audio is a collective, which every host must launch in the same order.
         threads = 0 if self._resident else min(8, THREADS)
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-        dataset = groups.map(ordered).map(sharded).map(lambda x: (x[0], self._read(x[1])))
+        dataset = (
+            self._dispatches(first, total, period)
+            .map(ordered)
+            .map(sharded)
+            .map(lambda x: (x[0], self._read(x[1])))
+        )
         with contextlib.closing(iter(dataset.to_iter_dataset(options))) as batches:
             yield from batches
+
+    def _dispatches(self, first: int, total: int, period: int | None) -> grain.MapDataset[range]:
+        """The steps from `first` to `total`, in the groups that are launched at once.
+
+        No group passes a multiple of `period`, where the state is about to be read.
+        """
+        most, period = self.steps, period or total
+        per_period = -(-period // most)
+
+        def group(index: int) -> range:
+            start = index // per_period * period + index % per_period * most
+            return range(
+                max(start, first), min(start + most, (start // period + 1) * period, total)
+            )
+
+        begin, last = (x // period * per_period + x % period // most for x in (first, total - 1))
+        return grain.MapDataset.range(begin, last + 1 if first < total else begin).map(group)
 
     def _read(self, rows: Int[np.ndarray, "devices steps batch"]) -> Batch:
         examples, segments, pcm = self.examples, self.examples.segments[rows], None

@@ -20,7 +20,7 @@ from ascjax.machine.parallel import replicate
 from ascjax.models.network import Variables
 from ascjax.system import progress as display
 from ascjax.training.checkpoints import Checkpoints, Progress, on_host
-from ascjax.training.loader import Loader, dispatches
+from ascjax.training.loader import Loader
 from ascjax.training.optimizers import one_cycle
 from ascjax.training.order import Order
 from ascjax.training.step import Constants, State
@@ -51,11 +51,11 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
     job.record(progress.history)
     state, constants = replicate((saved, job.constants), job.loader.devices)
     first_step, per_epoch = progress.step, job.order.steps_per_epoch
-    groups = dispatches(first_step, total, per_epoch if job.validate else None)
+    groups = job.loader.batches(job.order, first_step, total, per_epoch if job.validate else None)
     pending: collections.deque[tuple[range, jax.Array]] = collections.deque()
     vote_every = 1
     if jax.process_count() > 1:
-        vote_every = max(1, _STEPS_BETWEEN_VOTES // runtime.steps_per_dispatch())
+        vote_every = max(1, _STEPS_BETWEEN_VOTES // job.loader.steps)
     interval, in_flight = job.settings.checkpoint_seconds, runtime.dispatches_in_flight()
     clock = last_save = time.perf_counter()
 
@@ -94,7 +94,7 @@ def run_loop(job: Job, start: State, checkpoints: Checkpoints) -> tuple[Variable
         _noting_signals() as signals,
         display.bar("Training", total * size, "segments", progress.step * size) as advance,
     ):
-        for count, (steps, batches) in enumerate(job.loader.batches(job.order, groups), 1):
+        for count, (steps, batches) in enumerate(groups, 1):
             step = steps.stop
             state, losses = job.steps(state, batches, constants, np.int32(step))
             losses.copy_to_host_async()

@@ -11,7 +11,7 @@ from ascjax.datasets.splits import evenly_spaced, fold_numbers
 from ascjax.frontends.long_term import Gaussian, band_edges, without_level
 from ascjax.inference.model import Model
 from ascjax.inference.ood import MEASURES, OodDetector
-from ascjax.training.prepare import Prepared
+from ascjax.training.scoring import StoredClips
 
 _MOST_CLIPS, _CLIPS_PER_CLASS, _WINDOWS_PER_CLIP, _FOLDS = 320, 4, 8, 5
 _MOST_CLUSTERS, _LEAST_CLUSTER, _ROUNDS = 32, 8, 8
@@ -23,9 +23,9 @@ _QUANTILE, _MARGIN = 0.98, 1.1
 _LEAST_LIMITS = (0.25, 2.0, 1.4, 3.5, 8.0)
 
 
-def fitted_detector(model: Model, data: Prepared) -> OodDetector | None:
+def fitted_detector(model: Model, stored: StoredClips) -> OodDetector | None:
     """The limits come from recordings that are left out of the averages in turn."""
-    clips, store, audio = data.part("train"), data.store, model.spec.framing
+    clips, store, audio = stored.data.part("train"), stored.data.store, model.spec.framing
     count = min(len(clips), max(_MOST_CLIPS, _CLIPS_PER_CLASS * len(model.spec.labels)))
     clips = clips.sort_values("label", kind="stable").iloc[evenly_spaced(len(clips), count)]
     segments, owners = store.non_silent_of(clips.index.to_numpy())
@@ -38,10 +38,11 @@ def fitted_detector(model: Model, data: Prepared) -> OodDetector | None:
     kept = np.concatenate([x[evenly_spaced(len(x), windows)] for x in by_clip])
     segments, owners = segments[kept], owners[kept]
     engine, edges = model.engine(), band_edges(audio.sample_rate, audio.length)
-    _, embeddings, spectra, *_ = engine.results_of(store, segments, embed=True)
-    louder = replace(store, gains=4 * store.gains)
-    change = engine.results_of(louder, segments[:_LEVEL_TRIALS], embed=True).embeddings
-    change -= embeddings[:_LEVEL_TRIALS]
+    _, embeddings, spectra, *_ = stored.results(model, segments, embed=True)
+    usual, louder = (
+        np.vstack([x.embeddings for x in engine.results_of(at_gain, segments[:_LEVEL_TRIALS])])
+        for at_gain in (store, replace(store, gains=4 * store.gains))
+    )
     durations = store.spans[store.bounds[clips.index + 1] - 1, 1]
     unknown: Any = dict.fromkeys(OodDetector._fields)
     blank = OodDetector(**unknown)._replace(
@@ -50,7 +51,7 @@ def fitted_detector(model: Model, data: Prepared) -> OodDetector | None:
         shortest_seconds=np.asarray(
             min(durations.min(), audio.length / audio.sample_rate, 2.0) / 2
         ),
-        hears_level=np.asarray(change.std() > 0.02 * embeddings.std(0).mean()),
+        hears_level=np.asarray((louder - usual).std() > 0.02 * embeddings.std(0).mean()),
         knows_recorders=np.asarray(
             any(x.component.is_recorder for x in model.config.augmentations())
         ),

@@ -12,7 +12,7 @@ from ascjax.errors import UserError
 from ascjax.machine import runtime
 from ascjax.machine.parallel import replicate
 from ascjax.system import progress
-from ascjax.training.loader import Loader, dispatches
+from ascjax.training.loader import Loader
 from ascjax.training.order import Order
 from ascjax.training.step import Batch, Constants, Learner, State, programs, step_bytes
 
@@ -52,7 +52,7 @@ def run_range_test(
 
     def batches_of(sweep: int) -> Iterator[tuple[range, Batch]]:
         order = Order(count, batch_size, (seed, 1 + sweep))
-        return loader.batches(order, dispatches(0, settings.steps))
+        return loader.batches(order, 0, settings.steps)
 
     most = settings.chunk_size or runtime.copies_that_fit(
         lambda: step_bytes(learner, start, next(batches_of(0))[1], fixed)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +16,9 @@ from ascjax.config import Config
 from ascjax.datasets.layouts import Data, load_dataset
 from ascjax.datasets.provenance import Provenance, combined
 from ascjax.datasets.splits import fold_numbers, location_fingerprints, with_familiarity
+from ascjax.evaluation import robustness as trials
 from ascjax.evaluation.metrics import metrics_of, overall
 from ascjax.evaluation.report import write_report
-from ascjax.evaluation.robustness import robustness
 from ascjax.evaluation.scores import save_scores
 from ascjax.inference.classifier import Classifier, load
 from ascjax.inference.model import Model, spec_of
@@ -39,18 +40,15 @@ from ascjax.training.examples import (
     training_examples,
     training_order,
 )
-from ascjax.training.features import with_features
+from ascjax.training.features import FeatureCache
 from ascjax.training.folds import Folds
 from ascjax.training.loader import Examples, Loader
 from ascjax.training.loop import Job, run_loop
 from ascjax.training.ood import fitted_detector
 from ascjax.training.prepare import Prepared, prepare
 from ascjax.training.range_test import run_range_test
-from ascjax.training.scoring import score_split, validation_temperature
+from ascjax.training.scoring import StoredClips, score_split, validation_temperature
 from ascjax.training.step import Constants, State, learner_of, programs, starting_state, state_of
-
-# A run tries changed audio on this much of its test split. `evaluate --robustness` takes it all.
-_TRIAL_SECONDS = 300
 
 
 def default_workdir(*parts: str | None) -> Path:
@@ -71,12 +69,14 @@ def train(
     cache_dir: files.PathLike | None = None,
     skip_bad_files: bool = False,
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
+    robustness: bool = True,
 ) -> dict[str, Any]:
     """Trains, scores the test split and saves the model. Returns what `metrics.json` holds.
 
     `config` is a config, a shipped recipe's name or a recipe's file. Called again with the same
     `workdir`, it resumes the run, or returns its metrics if it has finished. `on_epoch` receives
-    each epoch's metrics as the epoch ends. On a CPU, it is fastest after `tune_process`.
+    each epoch's metrics as the epoch ends. With `robustness`, some test clips are also scored as
+    other recorders would have given them. On a CPU, it is fastest after `tune_process`.
     """
     components.forget_traces()
     config = recipe(config)
@@ -105,25 +105,30 @@ def train(
             say(f"{folder} holds this run, finished. Give another --workdir to train again.")
             return files.read_json(folder / "metrics.json")
         config = dataclasses.replace(config, audio=prepared.audio)
-        variables, progress = _fit(config, prepared, folder, donor, teacher, responses, on_epoch)
-        model = _model(config, prepared, variables, known)
-        return _finish(model, prepared, progress, folder)
+        variables, progress, stored = _fit(
+            config, prepared, folder, donor, teacher, responses, on_epoch
+        )
+        model = _model(config, stored, variables, known)
+        return _finish(model, stored, progress, folder, robustness)
 
 
 def _start(
     config: Config, data: Prepared, examples: Examples, donor: transfer.Donor | None, responses: Any
-) -> tuple[State, Variables, Examples]:
-    """The first state, the frozen variables that it leaves out, and the examples for its steps."""
+) -> tuple[State, Variables, Examples, FeatureCache | None]:
+    """The first state, the frozen variables that it leaves out, the examples, and their cache."""
     settings, learner = config.train, learner_of(config, len(data.labels))
-    network, cached = learner.network, examples
+    network, cached, cache = learner.network, examples, None
     start = starting_state(learner, config.seed, settings.batch_size)
     variables = transfer.starting_variables(network, start.variables, data.labels, donor)
     encoder, head = network.split(variables)
     start = start._replace(variables=head)
     if config.caches_features or network.traits.prefit:
-        cached = with_features(
-            examples, network, variables, learner.augmentations, settings.copies, responses
+        worth = math.ceil((settings.copy_budget or 2**40) / len(data.store.rows))
+        distinct = min(settings.copies, worth)
+        cache = FeatureCache(
+            examples, network, variables, learner.augmentations, responses, distinct
         )
+        cached = cache.examples(examples, settings.copies)
     if network.traits.prefit:
         clips = data.part("train")
         folds = pd.Series(fold_numbers(clips, settings.blend_folds), clips.index)
@@ -131,8 +136,8 @@ def _start(
         fitted = network.traits.prefit(Folds(config, learner, start, cached, numbers))
         head = merged(head, {"fitted": {k: np.asarray(x, np.float32) for k, x in fitted.items()}})
     if settings.fine_tune:
-        return on_host(state_of(learner, merged(encoder, head))), {}, examples
-    return start._replace(variables=head), encoder, cached
+        return on_host(state_of(learner, merged(encoder, head))), {}, examples, None
+    return start._replace(variables=head), encoder, cached, cache
 
 
 def _fit(
@@ -143,10 +148,11 @@ def _fit(
     teacher: Classifier | None,
     responses: np.ndarray | None,
     on_epoch: Callable[[dict[str, Any]], object] | None,
-) -> tuple[Variables, Progress]:
+) -> tuple[Variables, Progress, StoredClips]:
     settings, learner = config.train, learner_of(config, len(data.labels))
     examples = training_examples(data, config, teacher)
-    start, frozen, examples = _start(config, data, examples, donor, responses)
+    start, frozen, examples, cache = _start(config, data, examples, donor, responses)
+    stored = StoredClips(data, cache)
     if donor and frozen and hosts.is_writer():
         folders.pin_encoder(folder, frozen)
     devices = runtime.devices_for(settings.batch_size, config.caches_features)
@@ -173,7 +179,7 @@ def _fit(
 
     def validate(variables: Variables) -> dict[str, Any]:
         model = Model(spec_of(config, data.labels), merged(frozen, variables), config)
-        return overall(score_split(model, data, "validation"))
+        return overall(score_split(model, stored, "validation"))
 
     total = np.int32(epochs * order.steps_per_epoch)
     with (
@@ -190,10 +196,13 @@ def _fit(
             record=history if hosts.is_writer() else lambda _: None,
         )
         variables, progress = run_loop(job, start, checkpoints)
-    return merged(frozen, variables), progress
+    return merged(frozen, variables), progress, stored
 
 
-def _model(config: Config, data: Prepared, variables: Variables, inherited: Provenance) -> Model:
+def _model(
+    config: Config, stored: StoredClips, variables: Variables, inherited: Provenance
+) -> Model:
+    data = stored.data
     used = data.clips[data.clips["split"] != "test"]  # Validation clips shape the model too.
     own = Provenance(
         np.r_[used["fingerprint"], location_fingerprints(used)],
@@ -209,12 +218,14 @@ def _model(config: Config, data: Prepared, variables: Variables, inherited: Prov
     )
     model = Model(spec, as_stored(variables, config), config, combined([inherited, own]))
     if config.train.calibrate:
-        spec = dataclasses.replace(spec, temperature=validation_temperature(model, data))
-    return dataclasses.replace(model, spec=spec, detector=fitted_detector(model, data))
+        spec = dataclasses.replace(spec, temperature=validation_temperature(model, stored))
+    return dataclasses.replace(model, spec=spec, detector=fitted_detector(model, stored))
 
 
-def _finish(model: Model, data: Prepared, progress: Progress, folder: Path) -> dict[str, Any]:
-    scores = score_split(model, data, "test")
+def _finish(
+    model: Model, stored: StoredClips, progress: Progress, folder: Path, robustness: bool
+) -> dict[str, Any]:
+    data, scores = stored.data, score_split(model, stored, "test")
     clips = with_familiarity(scores.clips, model.provenance.seen)
     scores = dataclasses.replace(scores, clips=clips, trained_devices=model.provenance.devices)
     metrics = metrics_of(scores) | {
@@ -225,11 +236,12 @@ def _finish(model: Model, data: Prepared, progress: Progress, folder: Path) -> d
         "epoch": progress.best_epoch or len(progress.history),
     }
     if len(data.part("validation")):
-        metrics["validation"] = overall(score_split(model, data, "validation"))
+        metrics["validation"] = overall(score_split(model, stored, "validation"))
     if hosts.is_writer():
         save_model(model, folder / "model")
         save_scores(scores, folder)
-        metrics["robustness"] = robustness(Classifier([model]), scores, most_seconds=_TRIAL_SECONDS)
+        if robustness:
+            metrics["robustness"] = trials.robustness(Classifier([model]), scores, is_quick=True)
         write_report(folder, folder.name, scores, metrics, model=model, clips=data.clips)
         files.write_json(folder / "metrics.json", metrics)  # It comes last, and marks the end.
     hosts.wait_for_all()

@@ -190,7 +190,7 @@ class Programs(NamedTuple):
 def programs(learner: Learner) -> Programs:
     compiled = functools.partial(data_parallel, in_axes=(None, 0, None, None), donate=(0,))
     return Programs(
-        start=jax.jit(functools.partial(initial_state, learner)),
+        start=backend.jit_once(functools.partial(initial_state, learner)),
         steps=compiled(functools.partial(train_steps, learner)),
         sweeps=compiled(functools.partial(sweep_steps, learner)),
     )

@@ -13,6 +13,7 @@ from ascjax.config import Train
 from ascjax.datasets.provenance import Provenance
 from ascjax.errors import UserError, listing, suggestion
 from ascjax.inference.audioset_model import named_model
+from ascjax.machine import backend
 from ascjax.models.adapter import is_within
 from ascjax.models.network import Network, Variables, Weights, merged
 from ascjax.system.progress import say
@@ -81,7 +82,7 @@ def starting_variables(
     """A new head with its encoder, and in them whatever the donor has to give."""
     shapes = network.encoder_shapes()[1]
     if shapes and not donor:
-        return merged(jax.device_get(jax.jit(lambda: network.init_encoder()[1])()), head)
+        return merged(jax.device_get(backend.jit_once(lambda: network.init_encoder()[1])()), head)
     # Drawing millions of weights that a donor's will replace would only waste seconds.
     blank = merged(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), head)
     return transplant(network, blank, labels, donor) if donor else blank

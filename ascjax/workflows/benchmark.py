@@ -68,7 +68,10 @@ class BareStep:
     """Training on batches that stay on the devices. Each call is one dispatch, of `segments`."""
 
     def __init__(self, config: Config, devices: int) -> None:
-        self._learner, steps = learner_of(config, CLASSES), runtime.steps_per_dispatch()
+        self._learner, steps = (
+            learner_of(config, CLASSES),
+            runtime.steps_per_dispatch(config.caches_features),
+        )
         variables = random_model(config).variables
         head = self._learner.network.split(variables)[1]
         start = on_host(state_of(self._learner, head if config.caches_features else variables))

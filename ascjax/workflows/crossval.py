@@ -81,6 +81,7 @@ def crossval(
             holdout=f"{column}={value}",
             cache_dir=cache_dir,
             skip_bad_files=skip_bad_files,
+            robustness=False,
         )
     scores = concatenate([load_scores(run) for run in runs.values()])
     metrics = metrics_of(scores) | {"by": column, "folds": results}

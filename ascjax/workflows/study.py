@@ -81,6 +81,7 @@ def run_study(
             clips = dataset.clips.assign(split=np.where(np.equal(sides, "test"), "test", "train"))
             dataset = dataclasses.replace(dataset, clips=clips)
     options: Any = {"holdout": holdout, "cache_dir": cache_dir, "skip_bad_files": skip_bad_files}
+    options["robustness"] = False
     trained = {run: train(runs[run], dataset, run, **options) for run in numbered(list(runs))}
 
     def scores_of(variant: Variant, run: Path) -> Scores:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import io
 import json
 import os
@@ -176,7 +177,10 @@ def test_predict_gives_a_pipe_the_files_rows_or_one_message(trained, tmp_path, m
 def test_a_stalled_pipe_has_its_rows_flushed_and_stops_at_ctrl_c(trained):
     flags = f"--model={trained}", "--format=json", f"--sample_rate={RATE}"
     command = [sys.executable, "-m", "ascjax.main", "predict", *flags, "-"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    # A shell starts a background job with Ctrl-C ignored, and a child would inherit that.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, preexec_fn=heed, **pipes) as process:
         try:
             process.stdin.write(encoded(tone(930, 0.24))[44:])
             process.stdin.flush()

@@ -207,6 +207,7 @@ def test_a_checkpoint_of_format_1_resumes_to_its_model(folder, name, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnext-late", "compact-late", "gabor-late"])
 def test_a_late_checkpoint_of_format_1_resumes_to_its_model(name, tones, tmp_path):
     run = shutil.copytree(FIXTURES / f"format1/unfinished-{name}", tmp_path / "run")
@@ -304,6 +305,7 @@ def test_later_formats_give_the_answers_they_gave(name, own_registry):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["compact", "fusion", "pretrained"])
 def test_a_run_of_format_3_resumes(name, tones, tmp_path):
     run = shutil.copytree(FIXTURES / f"format3/unfinished-{name}", tmp_path / "run")

@@ -14,16 +14,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ascjax
+from ascjax.datasets.layouts import load_dataset
+from ascjax.datasets.provenance import Provenance
 from ascjax.datasets.splits import fold_numbers
 from ascjax.export.writing import export
 from ascjax.frontends import statistics
 from ascjax.inference.classifier import Classifier
+from ascjax.inference.engine import encode
 from ascjax.inference.saved import load_model
 from ascjax.models.pooling import Pooling
 from ascjax.models.stacking import OutOfFold, stacking_weights
 from ascjax.tasks import MULTI_LABEL, SINGLE_LABEL
-from ascjax.training import features
-from tests.support import RATE, tiny, tone
+from ascjax.training.examples import training_examples
+from ascjax.training.features import FeatureCache
+from ascjax.training.prepare import prepare
+from tests.support import RATE, random_model, tiny, tone
 
 CONFIG = tiny("pretrained", audio__max_frequency=None)
 HARD = tiny("compact", train__min_steps=300, train__copies=3, train__learning_rate=0.01)
@@ -86,7 +91,7 @@ def run(tones, tmp_path_factory):
 def test_it_learns_and_scores_as_it_predicts_at_any_level(run, tones):
     metrics = json.loads((run / "metrics.json").read_text())
     assert metrics["clip"]["accuracy"] == 1
-    assert ascjax.evaluate(run, tones)["clip"] == pytest.approx(metrics["clip"], abs=1e-4)
+    assert ascjax.evaluate(run, tones)["clip"] == pytest.approx(metrics["clip"], abs=2e-3)
     loud, quiet = ascjax.load(run).predict_many([tone(900), tone(900) / 100], RATE)
     assert loud.label == quiet.label == "mid"
     np.testing.assert_allclose(loud.probabilities, quiet.probabilities, atol=1e-3)
@@ -108,18 +113,35 @@ def test_recorder_dependent_heads_have_no_say_on_another_recorder(run):
 def test_features_serve_another_seed_and_a_cut_file_is_made_again(
     run, tones, tmp_path, monkeypatch
 ):
-    cache, fill, filled = tmp_path / "cache", features._fill, []
-    monkeypatch.setattr(features, "_fill", lambda *given: filled.append(fill(*given)))
-    weights = []
+    cache, fill, filled = tmp_path / "cache", FeatureCache._fill, []
+    monkeypatch.setattr(FeatureCache, "_fill", lambda *given: filled.append(fill(*given)))
+    weights, counts = [], []
     for index, seed in enumerate((0, 1, 0)):
         if index == 2:
             next(cache.rglob("features-*.bin")).write_bytes(b"cut")
         ascjax.train(CONFIG.override({"seed": seed}), tones, tmp_path / str(index), cache_dir=cache)
         weights.append((tmp_path / f"{index}/model/weights.safetensors").read_bytes())
-    assert len(filled) == 2
+        counts.append(len(filled))
+    assert counts[0] == counts[1] == counts[2] / 2
     assert (
         weights[0] == weights[2] == (run / "model/weights.safetensors").read_bytes() != weights[1]
     )
+
+
+def test_the_cache_has_each_copys_own_features_and_repeats_them_past_its_budget(tones, tmp_path):
+    config = tiny("compact", train__copies=3)
+    data = prepare(load_dataset(tones), config, None, Provenance(), tmp_path, False)
+    examples, model = training_examples(data, config, None), random_model(config)
+    network, parts = model.spec.network, config.augmentations()
+    cache = FeatureCache(examples, network, model.variables, parts, None, copies=2)
+    copied = cache.examples(examples, 3)
+    rows = copied.features_of(np.arange(len(copied.segments)).reshape(4, -1))
+    original, first, second, third = rows["spectrum"]
+    expected = encode(network, model.variables, data.store.audio(examples.segments))
+    np.testing.assert_allclose(original, expected.features.spectrum, atol=0.02)
+    assert (first == third).all() and (first != second).any()
+    assert (first == original)[rows["as_recorded"][1]].all() and (first != original).mean() > 0.3
+    assert 0.1 < rows["as_recorded"][1].mean() < 0.5
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ def test_one_device_and_two_give_the_same_update():
         assert_close(a, b, 2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [

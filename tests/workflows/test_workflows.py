@@ -59,6 +59,7 @@ def test_every_study_has_valid_variants_that_differ(name):
     assert all(0.3 < variant.published[0] < 0.8 for variant in variants)
 
 
+@pytest.mark.slow
 def test_a_shipped_study_runs_and_its_validation_scores_lead(tones, tmp_path):
     changes = small("fusion") | {"train.epochs": 1, "train.validation_fraction": 0.2}
     rows = ascjax.run_study("table7", tones, tmp_path, changes=changes, seeds=[0])
@@ -75,6 +76,7 @@ def test_a_shipped_study_runs_and_its_validation_scores_lead(tones, tmp_path):
         assert page.index("Validation results") < page.index("Test results")
 
 
+@pytest.mark.slow
 def test_a_study_gives_the_spread_over_seeds_and_skips_finished_runs(tones, tmp_path, capsys):
     study = Study(
         [Variant("whole", "fusion"), Variant("half", "fusion", without="waveform")], [0, 1]
