@@ -1,5 +1,7 @@
 """The program behind `ascjax` and `python -m ascjax.main`."""
 
+import contextlib
+import gc
 import importlib
 import io
 import os
@@ -61,7 +63,15 @@ def _message(error: Exception) -> str | None:
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    sys.exit(main(sys.argv[1:]))
+    # Importing and tracing make millions of objects that last. Searching them for garbage, again
+    # and again and then at exit, would be a quarter of a short command's time.
+    gc.set_threshold(100_000)
+    status = main(sys.argv[1:])
+    if status:  # An orderly exit would wait for any thread that is still compiling.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    gc.freeze()
 
 
 if __name__ == "__main__":

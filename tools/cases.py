@@ -84,7 +84,8 @@ class Case:
         changes = {"train.batch_size": max(2, self.batch)}
         if self.seconds:
             changes |= {"audio.segment_seconds": self.seconds, "audio.sample_rate": self.rate}
-        return recipe(self.recipe).override(changes)
+        name = Path(__file__).with_name("stock.py") if self.recipe == "stock" else self.recipe
+        return recipe(name).override(changes)
 
     def audio(self) -> np.ndarray:
         config = self.config()
@@ -94,6 +95,19 @@ class Case:
 
 # Nothing was tuned to the rows with their own length and rate.
 CASES = [
+    Case("predict", "compact", 320),
+    Case("predict", "pretrained", 160),
+    Case("predict", "yamnet", 256),
+    Case("predict", "texture", 128),
+    Case("predict", "fusion", 1),
+    Case("predict", "fusion", 128),
+    Case("predict", "fusion", 20, 1.3, 44_100),
+    Case("predict", "resnext", 1),
+    Case("predict", "resnext", 32),
+    Case("files", "texture", 1000),
+    Case("command", "fusion", 1),
+    Case("command", "fusion", 40),
+    Case("evaluate", "fusion", 20),
     Case("step", "fusion", 32),
     Case("step", "fusion", 128),
     Case("step", "fusion", 20, 1.3, 44_100),
@@ -103,25 +117,9 @@ CASES = [
     Case("step", "resnext", 8),
     Case("step", "resnext", 32),
     Case("step", "texture", 32),
-    Case("step", "texture", 256),
-    Case("streamed", "texture", 32),
-    Case("predict", "fusion", 1),
-    Case("predict", "fusion", 128),
-    Case("predict", "fusion", 20, 1.3, 44_100),
-    Case("predict", "resnext", 1),
-    Case("predict", "resnext", 32),
-    Case("predict", "texture", 1),
-    Case("predict", "texture", 128),
-    Case("predict", "yamnet", 256),
-    Case("files", "fusion", 100),
-    Case("files", "texture", 1000),
-    Case("command", "fusion", 1),
-    Case("command", "fusion", 40),
-    Case("evaluate", "fusion", 20),
-    Case("mel", "fusion", 1),
+    Case("step", "stock", 32),
     Case("mel", "fusion", 128),
     Case("mel", "fusion", 8, 27.3, 22_050),
-    Case("cqt", "resnext", 1),
     Case("cqt", "resnext", 32),
     Case("cqt", "resnext", 8, 3.7, 44_100),
     Case("prepare", "fusion", 200),

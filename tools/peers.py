@@ -23,10 +23,9 @@ from torch import Tensor
 
 from ascjax import Config
 from ascjax.downloads.weights import YAMNET, weights_file
-from ascjax.frontends.mel import kaldi_filterbank
 from ascjax.system import files
 from ascjax.system.cores import THREADS
-from tools import torch_models
+from tools import torch_models, torch_views
 from tools.cases import CLASSES, Case, Contender, Contenders
 from tools.torch_predict import DEVICE, classifier, log_mel
 
@@ -179,13 +178,10 @@ def nnaudio_layer(config: Config, kind: str) -> torch.nn.Module:
 def spectrograms(config: Config) -> Callable[[Tensor], list[Tensor]]:
     features, rate = config.features, config.audio.sample_rate
     if config.model.architecture == "yamnet":
-        bank = torch.tensor(kaldi_filterbank(rate, 512, 64, 125, 7500), dtype=torch.float32)
-        bank, window = bank.to(DEVICE), torch.hann_window(400, device=DEVICE)
-        return lambda x: [
-            (torch.fft.rfft(x.unfold(1, 400, 160) * window, 512).abs() @ bank + 0.001).log()[
-                :, None
-            ]
-        ]
+        patches = torch_views.yamnet_mel(rate)
+        return lambda x: [patches(x)]
+    if config.caches_features:
+        return torch_views.ensemble_inputs(config)
     if config.model.architecture == "resnext":
         layers = [nnaudio_layer(config, kind) for kind in features.kinds]
         return lambda x: [torch.stack([layer(x).log() for layer in layers], 1).contiguous(**LAST)]

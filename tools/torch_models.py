@@ -4,6 +4,7 @@ They take the same inputs as ours, except that spectrograms are precomputed and 
 first. One-dimensional layers are two-dimensional with a height of 1, so channels-last applies.
 """
 
+import itertools
 import math
 from collections import OrderedDict
 from typing import Any
@@ -180,27 +181,88 @@ class Texture(nn.Module):
         return self.output(self.drop(self.statistics(torch.hstack([x.flatten(1) for x in parts]))))
 
 
-class YAMNet(nn.Module):
-    def __init__(self, config: Config, classes: int) -> None:
+class MobileNet(nn.Module):
+    """YAMNet's trunk. It returns the mean of each layer that `numbers` names."""
+
+    def __init__(self, shapes: dict[str, Any], numbers: tuple[int, ...]) -> None:
         super().__init__()
-        shapes = config.network(classes).shapes()["params"]["trunk"]
-        self.trunk, self.output = nn.Module(), nn.Linear(shapes["layer27"]["bias"].size, classes)
+        self.numbers = numbers
         for number in range(1, 28):
             size, _, inputs, outputs = shapes[f"layer{number}"]["kernel"].shape
             groups, stride = outputs if number % 2 == 0 else 1, 1 + (number in (1, 4, 8, 12, 24))
             conv = nn.Conv2d(
                 inputs * groups, outputs, size, stride, size // 2 * (2 - stride), 1, groups
             )
-            self.trunk.add_module(f"layer{number}", conv)
+            self.add_module(f"layer{number}", conv)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        means = []
+        for number, conv in enumerate(self.children(), 1):
+            x = functional.relu6(conv(functional.pad(x, (0, 1, 0, 1)) if conv.stride[0] > 1 else x))
+            means += [x.mean((2, 3))] if number in self.numbers else []
+        return means
+
+
+class YAMNet(nn.Module):
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        shapes = config.network(classes).shapes()["params"]["trunk"]
+        self.trunk = MobileNet(shapes, (27,))
+        self.output = nn.Linear(shapes["layer27"]["bias"].size, classes)
 
     def forward(self, audio: Tensor, x: Tensor) -> Tensor:
-        for conv in self.trunk.children():
-            x = functional.relu6(conv(functional.pad(x, (0, 1, 0, 1)) if conv.stride[0] > 1 else x))
-        return self.output(x.mean((2, 3)))
+        return self.output(self.trunk(x)[0])
+
+
+class Ensemble(nn.Module):
+    """`compact` and `pretrained` in prediction, on what `torch_views.ensemble_inputs` gives."""
+
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        network = config.network(classes)
+        shapes, self.heads = network.shapes(), [head.name for head in network.module.heads]
+        for name, x in shapes["fitted"].items():
+            self.register_buffer(name, torch.rand(x.shape[::-1]))
+        for name, x in shapes["params"].items():
+            if name != "trunk":
+                self.add_module(name, nn.Linear(*x["kernel"].shape))
+        if "trunk" in shapes["params"]:
+            self.trunk = MobileNet(shapes["params"]["trunk"], (11, 17, 23, 27))
+
+    def forward(self, audio: Tensor, colour: Tensor, *features: Tensor) -> Tensor:
+        if hasattr(self, "trunk"):
+            means = self.trunk(features[-1])
+            roots = [(torch.hstack(pair) + 1e-4).sqrt() for pair in (means[:2], means[2:])]
+            features = *features[:-1], *roots
+        logits = []
+        for name, x in zip(self.heads, features, strict=True):
+            x = (x - getattr(self, f"{name}_mean")) * getattr(self, f"{name}_scale")
+            if hasattr(self, f"{name}_hidden"):
+                x = functional.gelu(getattr(self, f"{name}_hidden")(x), approximate="tanh")
+            logits.append(getattr(self, f"{name}_output")(x))
+        distance = ((colour - self.colour_mean) @ self.colour_whitener.T).square().mean(1, True)
+        usual = 1 / (1 + (distance / 2.3) ** 8)
+        weights = usual * self.blend[:, 0] + (1 - usual) * self.blend[:, 1]
+        return (torch.stack(logits, 1) * weights[..., None]).sum(1)
+
+
+class Stock(nn.Sequential):
+    """The network of tools/stock.py."""
+
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        for inputs, width in itertools.pairwise((1, *config.model.widths)):
+            self.extend([nn.Conv2d(inputs, width, 3, padding=1), nn.BatchNorm2d(width)])
+            self.extend([nn.ReLU(inplace=True), nn.MaxPool2d(2)])
+        self.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)])
+
+    def forward(self, audio: Tensor, spectrogram: Tensor) -> Tensor:
+        return super().forward(spectrogram)
 
 
 def build(config: Config, classes: int) -> nn.Module:
     networks = {"fusion": Fusion, "resnext": ResNeXt, "texture": Texture, "yamnet": YAMNet}
+    networks |= {"panel": Ensemble, "yamnet_panel": Ensemble, "stock": Stock}
     return networks[config.model.architecture](config, classes)
 
 

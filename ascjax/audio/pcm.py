@@ -203,7 +203,8 @@ def _ends_here(source: Source, order: Order, stated: int) -> bool:
         return True
     end = _after_tags(source, stated % 2, order, _LONG_TAGS_BYTES)
     padding = source.peek(end, _PADDING_BYTES)
-    return stated > 0 and (len(padding) < _PADDING_BYTES or bool(_HEADER.search(padding)))
+    is_padding = len(padding) < min(stated, _PADDING_BYTES)  # It is never most of a file.
+    return is_padding or (stated > 0 and bool(_HEADER.search(padding)))
 
 
 def id3_size(header: bytes) -> int:

@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from ascjax.evaluation.scores import Scores
 from ascjax.frontends import log_mel, scales
 from ascjax.inference.model import Model
 from ascjax.system import files
+from ascjax.system.cores import THREADS
 
 _CLIPS = "report-clips"
 _MISTAKES, _SUSPECTS = 6, 12
@@ -114,29 +116,26 @@ def _mistakes(scores: Scores, shown: np.ndarray, folder: Path) -> Iterator[Mista
             old.unlink()
     names = _relative(clip_names(scores.clips))
     confidence, predicted = scores.clip_probabilities.max(axis=1), scores.predicted
-    for number, index in enumerate(shown, 1):
-        row = scores.clips.iloc[[index]]
-        (first,) = read_clips(_opening, audio_clips(row))
-        if isinstance(first, BadAudioError):
-            continue  # It has moved since it was scored.
-        samples, seconds = first.audio[0], first.spans[0, 1]
-        kept = round(seconds * _RATE)
-        image = log_mel(samples, sample_rate=_RATE, n_fft=1024, hop_length=_HOP, n_mels=_MELS)
-        band_hz = scales.slaney_mel_points(0, _RATE / 2, _MELS + 2)[1:-1]
-        figure = plots.spectrogram(np.asarray(image)[:, : 1 + kept // _HOP], seconds, band_hz)
-        sound, peak = io.BytesIO(), max(np.abs(samples).max(), 1e-9)
-        soundfile.write(sound, 0.7 * samples[:kept] / peak, _RATE, format="MP3")
-        stem = f"{_CLIPS}/{number:02}"
-        files.write(folder / f"{stem}.mp3", sound.getvalue())
-        files.write(folder / f"{stem}.png", plots.rendered(figure))
-        yield Mistake(
-            filename=names[index],
-            truth=row["label"].item(),
-            predicted=predicted[index] or "nothing",
-            confidence=tables.percent(confidence[index]),
-            picture=f"{stem}.png",
-            sound=f"{stem}.mp3",
-        )
+    # Clips are read and encoded in other threads, while this one draws.
+    clips = audio_clips(scores.clips.iloc[shown])
+    with ThreadPoolExecutor(THREADS) as pool:
+        excerpts = pool.map(lambda clip: read_clips(_excerpt, [clip])[0], clips)
+        for number, (index, excerpt) in enumerate(zip(shown, excerpts, strict=True), 1):
+            if isinstance(excerpt, BadAudioError):
+                continue  # It has moved since it was scored.
+            sound, image, seconds = excerpt
+            stem, bands = f"{_CLIPS}/{number:02}", scales.slaney_mel_points(0, _RATE / 2, _MELS + 2)
+            files.write(folder / f"{stem}.mp3", sound)
+            picture = plots.rendered(plots.spectrogram(image, seconds, bands[1:-1]))
+            files.write(folder / f"{stem}.png", picture)
+            yield Mistake(
+                filename=names[index],
+                truth=scores.clips["label"].iloc[index],
+                predicted=predicted[index] or "nothing",
+                confidence=tables.percent(confidence[index]),
+                picture=f"{stem}.png",
+                sound=f"{stem}.mp3",
+            )
 
 
 def _relative(names: list[str]) -> list[str]:
@@ -147,10 +146,14 @@ def _relative(names: list[str]) -> list[str]:
     return [name.split("/", depth)[-1] if is_absolute(name) else name for name in names]
 
 
-def _opening(recording: Recording) -> segments.Segments:
-    return next(
-        segments.cut(recording, segments.Framing(_RATE, _RATE * _SECONDS, _RATE * _SECONDS))
-    )
+def _excerpt(recording: Recording) -> tuple[bytes, np.ndarray, float]:
+    """The first seconds as an MP3 and as a log-mel, and how many those are."""
+    first = next(segments.cut(recording, segments.Framing(_RATE, *[_RATE * _SECONDS] * 2)))
+    samples, seconds = first.audio[0], first.spans[0, 1]
+    kept, sound, peak = round(seconds * _RATE), io.BytesIO(), max(np.abs(samples).max(), 1e-9)
+    soundfile.write(sound, 0.7 * samples[:kept] / peak, _RATE, format="MP3")
+    image = log_mel(samples, sample_rate=_RATE, n_fft=1024, hop_length=_HOP, n_mels=_MELS)
+    return sound.getvalue(), np.asarray(image)[:, : 1 + kept // _HOP], seconds
 
 
 def _uri(figure: Figure) -> str:

@@ -4,12 +4,11 @@ A few hundred clips cannot teach a network such filters as well as they can be w
 function gives a row of values for every band, so that a caller can keep only the low bands.
 """
 
-import functools
 import itertools
 import math
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ascjax.ops.banded import power_of
@@ -18,17 +17,20 @@ from ascjax.system.cores import largest_divisor
 
 LogMel = Float[Array, "batch bins frames"]
 
-_MODULATION_OCTAVES = 7
+_MODULATION_OCTAVES, _MEANS_PER_PRODUCT = 7, 64
 _EDGE_BANDS, _EDGE_BINS, _EDGE_FRAMES = 16, (1, 2, 4, 8), (1, 3, 8)
 
 
 def pooled(x: Array, size: int, axis: int) -> Array:
     """Means of `size` neighbours along an axis, whose remainder is dropped."""
-    size = min(size, x.shape[axis])
-    end = x.shape[axis] // size * size
-    # A sum of strided slices is one pass, where a reduction over so short an axis is slow.
-    parts = (jax.lax.slice_in_dim(x, first, end, size, axis) for first in range(size))
-    return functools.reduce(jnp.add, parts) / size
+    if (size := min(size, x.shape[axis])) == 1:
+        return x
+    # A product is faster than a reduction over so short an axis, in XLA and in ONNX Runtime.
+    x, count = jnp.moveaxis(x, axis, -1), x.shape[axis] // size
+    block = largest_divisor(count, _MEANS_PER_PRODUCT)
+    means = np.eye(block, dtype=x.dtype).repeat(size, axis=0) / size
+    y = jnp.matmul(x[..., : count * size].reshape(-1, block * size), means, precision="highest")
+    return jnp.moveaxis(y.reshape(*x.shape[:-1], count), -1, axis)
 
 
 def envelope_statistics(x: LogMel) -> Float[Array, "batch bins statistics"]:

@@ -56,6 +56,14 @@ class Views:
         return cls(**dict(zip(names, views, strict=True)))
 
 
+jax.export.register_pytree_node_serialization(
+    Views,
+    serialized_name="Views",
+    serialize_auxdata=lambda names: " ".join(names).encode(),
+    deserialize_auxdata=lambda text: tuple(text.decode().split()),
+)
+
+
 def computed(part: Part, audio: Audio, sample_rate: int) -> Any:
     """One view of a batch. Scenes span 80 dB, so no backend may round a product in it."""
     with jax.default_matmul_precision("highest"):

@@ -4,7 +4,6 @@ import collections
 import functools
 import hashlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -20,7 +19,7 @@ from ascjax.frontends.long_term import coarse_spectrum
 from ascjax.frontends.views import Views
 from ascjax.inference import staging
 from ascjax.inference.ood import OodDetector
-from ascjax.machine import runtime
+from ascjax.machine import backend, program_cache, runtime
 from ascjax.models.network import Network, Variables, parameter_count
 from ascjax.store.store import Store
 
@@ -79,12 +78,44 @@ def forward(
     return classify(network, variables, encode(network, variables, audio), without)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+for _result in (Encoded, Results):
+    jax.export.register_namedtuple_serialization(_result, serialized_name=_result.__name__)
+
+
 def _bound(
     stage: Callable[..., Any], network: Network, options: tuple, variables: Variables, like: Any
 ) -> Partial:
-    """One stage with these weights, for inputs `like` these. Seeds and folds share its programs."""
-    return staging.bind(lambda weights, x: stage(network, weights, x, *options), variables, like)
+    """One stage for inputs `like` these, with the work on its weights already done."""
+    leaves, structure = jax.tree.flatten((variables, like))
+    shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+    prepare, finish = _programs(stage, network, options, structure, shapes, backend.target.value)
+    return Partial(finish, prepare(variables))
+
+
+@functools.lru_cache(maxsize=32)
+def _programs(
+    stage: Callable[..., Any],
+    network: Network,
+    options: tuple,
+    structure: Any,
+    shapes: tuple,
+    target: Any,
+) -> tuple[Any, Any]:
+    """Seeds, folds and epochs share these. A shipped network's are also kept between processes."""
+    variables, like = jax.tree.unflatten(structure, shapes)
+
+    def traced() -> list[tuple[Any, ...]]:
+        prepare, finish = staging.split(
+            lambda w, x: stage(network, w, x, *options), variables, like
+        )
+        return [(prepare, variables), (finish, jax.eval_shape(prepare, variables), like)]
+
+    if network.is_shipped:
+        key = repr((stage.__name__, network.key, options, structure, shapes, target))
+        prepare, finish = program_cache.remembered(key, 2, traced)
+    else:
+        prepare, finish = (function for function, *_ in traced())
+    return jax.jit(prepare), finish
 
 
 @jax.jit
@@ -111,41 +142,52 @@ class Encoder:
         is_light = parameter_count(variables) < _LIGHT_PARAMETERS if is_light is None else is_light
         self.sizes = runtime.inference_batches(network.samples, is_light)
         self.lanes = runtime.inference_lanes()
-        self._turns, self._lock = itertools.cycle(self.lanes), threading.Lock()
-        self._stages: dict[Any, Partial] = {}
+        self._turns, self.compiled_sizes = itertools.cycle(self.lanes), set[int]()
+        # Each size is traced, and each device gets the weights, on first use.
+        of_size = functools.cache(self._stages)
+        self._placed = functools.cache(lambda size, device: jax.device_put(of_size(size), device))
 
     def job(self, parts: list[Rows], size: int) -> Callable[[], Any]:
         """The work of one batch, for any thread. Rows of zeros fill what the parts leave."""
-        device = next(self._turns)
-        return lambda: self._run([_joined(list(x), size) for x in zip(*parts, strict=True)], device)
+        first, *others = self._placed(size, device := next(self._turns))
 
-    def _run(self, batch: list[np.ndarray], device: Any) -> Any:
-        return jax.tree.map(np.asarray, _call(self._encoder(len(batch[0]), device), *batch))
+        def run() -> Any:
+            batch = [_joined(list(x), size) for x in zip(*parts, strict=True)]
+            with jax.default_device(device):  # An encoder may have no weights to place it by.
+                x = _call(first, *batch)
+            for stage in others:
+                x = _call(stage, x)
+            return self._delivered(jax.device_get(x))
+
+        return run
+
+    def compile(self) -> None:
+        """Runs a full batch of silence, in the form in which stored audio comes."""
+        silence = np.zeros((self.sizes[0], self._network.samples), np.float32)
+        is_pcm = runtime.sends_pcm() and not self._network.traits.frozen_features
+        rows = (silence.astype(np.int16), silence[:, 0]) if is_pcm else (silence,)
+        self.job([rows], len(silence))()
 
     def digest(self) -> bytes:
         """A hash of the program, and of its results for some noise, which show its constants."""
         shape = self.sizes[0], self._network.samples
         noise = np.random.default_rng(0).normal(0, 0.05, shape).astype(np.float32)
-        bound = self._encoder(len(noise), self.lanes[0])
-        digest = hashlib.sha256(_call.lower(bound, noise).as_text().encode())
-        for leaf in jax.tree.leaves((bound, _call(bound, noise))):
-            digest.update(np.asarray(leaf).tobytes())
+        (stage,) = self._placed(len(noise), self.lanes[0])
+        with jax.default_device(self.lanes[0]):
+            digest = hashlib.sha256(_call.lower(stage, noise).as_text().encode())
+            for leaf in jax.tree.leaves((stage, _call(stage, noise))):
+                digest.update(np.asarray(leaf).tobytes())
         return digest.digest()
 
-    def _encoder(self, size: int, device: Any) -> Partial:
-        def bound() -> Partial:
-            network = replace(self._network, classes=2)  # Every set of labels shares the program.
-            audio = np.zeros((size, network.samples), np.float32)
-            return _bound(encode, network, (), self._variables, audio)
+    def _stages(self, size: int) -> list[Partial]:
+        network = replace(self._network, classes=2)  # Every set of labels shares the program.
+        return [_bound(encode, network, (), self._variables, self._audio(size))]
 
-        return self._once(("encoder", size, device), bound)
+    def _audio(self, size: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((size, self._network.samples), np.float32)
 
-    def _once(self, key: tuple[str, int, Any], bound: Callable[[], Partial]) -> Partial:
-        """Each size is compiled, and each device gets the weights, on first use."""
-        with self._lock:
-            if key not in self._stages:
-                self._stages[key] = jax.device_put(bound(), key[-1])
-        return self._stages[key]
+    def _delivered(self, encoded: Any) -> Any:
+        return encoded
 
 
 class Engine(Encoder):
@@ -159,27 +201,22 @@ class Engine(Encoder):
         detector: OodDetector | None = None,
     ) -> None:
         super().__init__(network, variables)
-        self._without, self._detector = without, detector
+        self._options, self._detector = (without,), detector
 
-    def _run(self, batch: list[np.ndarray], device: Any) -> Results:
-        if self._network.traits.frozen_features:  # Their cache has compiled the encoder already.
-            return self.classified(_call(self._encoder(len(batch[0]), device), *batch), device)
+    def classified(self, encoded: Encoded) -> Results:
+        """The results for a batch of cached features."""
+        _, head = self._placed(len(encoded.peaks), self.lanes[0])
+        return self._delivered(jax.device_get(_call(head, encoded)))
 
-        def bound() -> Partial:
-            audio = np.zeros(batch[0].shape, np.float32)
-            return _bound(forward, self._network, (self._without,), self._variables, audio)
+    def _stages(self, size: int) -> list[Partial]:
+        given, audio = (self._network, self._options, self._variables), self._audio(size)
+        if not self._network.traits.frozen_features:
+            return [_bound(forward, *given, audio)]
+        (encoder,) = super()._stages(size)  # The cache of features has compiled this already.
+        return [encoder, _bound(classify, *given, jax.eval_shape(encoder, audio))]
 
-        return self._measured(_call(self._once(("whole", len(batch[0]), device), bound), *batch))
-
-    def classified(self, encoded: Encoded, device: Any) -> Results:
-        def bound() -> Partial:
-            return _bound(classify, self._network, (self._without,), self._variables, encoded)
-
-        head = self._once(("head", len(encoded.peaks), device), bound)
-        return self._measured(_call(head, encoded))
-
-    def _measured(self, on_device: Results) -> Results:
-        results = Results(*map(np.array, on_device))
+    def _delivered(self, results: Results) -> Results:
+        results = Results(*map(np.array, results))  # A view would keep JAX's buffers alive.
         if not self._detector:
             return results
         return results._replace(
@@ -254,7 +291,9 @@ class Packer:
     def _launch(self, size: int) -> None:
         (job, owners), lanes = self._next_batch(size), len(self._engine.lanes)
         self._running.append((_threads(lanes).submit(job), owners))
-        self._collect(leaving=2 * lanes)
+        # Once one GPU has compiled a program, the others read it from JAX's persistent cache.
+        self._collect(leaving=2 * lanes if size in self._engine.compiled_sizes else 0)
+        self._engine.compiled_sizes.add(size)
 
     def _collect(self, leaving: int) -> None:
         while len(self._running) > leaving:

@@ -7,31 +7,34 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
-from jax.tree_util import Partial
 
 
-def bind(function: Callable[[Any, Any], Any], weights: Any, x: Any) -> Partial:
-    """`function(weights, ·)` as a pytree whose leaves are the work on `weights`, already done.
+def split(function: Callable[[Any, Any], Any], weights: Any, x: Any) -> tuple[Callable, Callable]:
+    """`prepare` and `finish`, such that `finish(prepare(weights), x)` is `function(weights, x)`.
 
-    >>> x = jax.ShapeDtypeStruct((), jnp.float32)
-    >>> bound = bind(lambda w, x: jnp.sqrt(w) * x, jnp.float32(9), x)
-    >>> [leaf.item() for leaf in jax.tree.leaves(bound)], bound(jnp.float32(2)).item()
+    >>> import jax.numpy as jnp
+    >>> one = jnp.float32(1)
+    >>> prepare, finish = split(lambda w, x: jnp.sqrt(w) * x, one, one)
+    >>> [leaf.item() for leaf in prepare(9 * one)], finish(prepare(9 * one), 2 * one).item()
     ([3.0], 6.0)
     """
     traced, result = jax.make_jaxpr(function, return_shape=True)(weights, x)
     whole = traced.jaxpr
-    x_names = whole.invars[len(jax.tree.leaves(weights)) :]
-    of_weights, of_x, later = set(whole.invars) - set(x_names), set(x_names), []
+    count = len(jax.tree.leaves(weights))
+    of_weights, of_x = set(whole.invars[:count]), set(x_names := whole.invars[count:])
+    earlier, later = [], []
     for equation in whole.eqns:
         inputs = _names(equation.invars)
         if not of_x.isdisjoint(inputs):
             of_x.update(equation.outvars)
-        elif not of_weights.isdisjoint(inputs):
-            of_weights.update(equation.outvars)
+            later.append(equation)
             continue
-        later.append(equation)  # Constants too are cheaper to compile in than to pass.
+        earlier.append(equation)
+        if of_weights.isdisjoint(inputs):
+            later.append(equation)  # Constants are cheaper to compile in than to pass.
+        else:
+            of_weights.update(equation.outvars)
     read = _names([*(atom for equation in later for atom in equation.invars), *whole.outvars])
     passed = [name for name in dict.fromkeys(read) if name in of_weights]
 
@@ -43,8 +46,8 @@ def bind(function: Callable[[Any, Any], Any], weights: Any, x: Any) -> Partial:
         leaves = part(invars=[*passed, *x_names], eqns=later)(*prepared, *jax.tree.leaves(x))
         return jax.tree.unflatten(jax.tree.structure(result), leaves)
 
-    unused = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), x)
-    return Partial(finish, part(outvars=passed)(*jax.tree.leaves((weights, unused))))
+    prepare = part(invars=whole.invars[:count], eqns=earlier, outvars=passed)
+    return lambda weights: prepare(*jax.tree.leaves(weights)), finish
 
 
 def _names(atoms: list[Any]) -> list[Any]:

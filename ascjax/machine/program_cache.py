@@ -1,11 +1,21 @@
-"""Keeps compiled programs between processes, in JAX's persistent cache."""
+"""Keeps programs between processes: compiled ones in JAX's own cache, and traced ones beside it."""
 
 import contextlib
+import hashlib
 import os
+from collections.abc import Callable
 from compression import zstd
 from pathlib import Path
+from typing import Any
 
+import flax
 import jax
+
+from ascjax.system import files
+
+_STAMP = ".checked"
+# These are read on import, so that they describe the code that runs, even if it is edited later.
+_SOURCE_TIMES = sorted(x.stat().st_ctime_ns for x in Path(__file__).parents[1].rglob("*.py"))
 
 
 def cache_compilations(cache_root: Path) -> None:
@@ -29,7 +39,7 @@ def drop_damaged_programs(folder: Path) -> None:
     JAX would warn of such a file on every run, and never write it again. Only the files that have
     changed since the last check are read.
     """
-    stamp = folder / ".checked"
+    stamp = folder / _STAMP
     since = stamp.stat().st_ctime_ns if stamp.exists() else 0
     stamp.write_bytes(b"")
     for entry in os.scandir(folder):
@@ -38,3 +48,32 @@ def drop_damaged_programs(folder: Path) -> None:
                 zstd.decompress(Path(entry).read_bytes())
         except zstd.ZstdError, OSError:
             Path(entry).unlink(missing_ok=True)
+
+
+def remembered(
+    key: str, count: int, traced: Callable[[], list[tuple[Any, ...]]]
+) -> list[Callable[..., Any]]:
+    """Some functions of ascjax's own, which an earlier process may have traced already.
+
+    JAX finds a compiled program by its text, and so traces it first, which takes longer than
+    classifying a short file. `traced` gives each of `count` functions, followed by its arguments.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if not folder or not Path(folder, _STAMP).exists():  # The user's own cache is left to JAX.
+        return [function for function, *_ in traced()]
+    name = hashlib.sha256((key + _environment()).encode()).hexdigest()
+    paths = [Path(folder, f"traced{index}-{name}-cache") for index in range(count)]
+    with contextlib.suppress(OSError, zstd.ZstdError):
+        contents = [bytearray(zstd.decompress(path.read_bytes())) for path in paths]
+        return [jax.export.deserialize(content).call for content in contents]
+    exported = [jax.export.export(jax.jit(function))(*inputs) for function, *inputs in traced()]
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        for path, program in zip(paths, exported, strict=True):
+            files.write(path, zstd.compress(program.serialize()))
+    return [program.call for program in exported]
+
+
+def _environment() -> str:
+    """All else that a trace depends on."""
+    settings = [jax.config.values[f"jax_{x}"] for x in ("enable_x64", "default_matmul_precision")]
+    return repr((_SOURCE_TIMES, jax.__version__, flax.__version__, jax.default_backend(), settings))

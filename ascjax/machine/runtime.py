@@ -13,17 +13,21 @@ from ascjax.system.cores import THREADS, largest_divisor
 
 # Training audio and a vmapped range test may each take this share of a device's memory.
 _RESIDENT_SHARE, _VMAPPED_SHARE = 0.4, 0.4
-_ACCELERATOR_BATCH_SAMPLES, _CPU_BATCH_SAMPLES, _MOST_CPU_BATCH = 64 * 48_000, 2**20, 16
+# `fusion` predicts in 80 bytes a sample, so this leaves room for far larger networks.
+_BYTES_PER_SAMPLE, _MOST_BATCH_SAMPLES, _SMALL_BATCH_SHARE = 5_000, 2**24, 8
+_CPU_BATCH_SAMPLES, _MOST_CPU_BATCH = 2**20, 16
 
 
 def inference_batches(segment_samples: int, is_light: bool) -> tuple[int, int]:
     """The segments that prediction runs at once while many wait, and then for the last few.
 
-    An accelerator takes hardly longer over a batch than over one segment, so it has one size. On a
-    CPU, only a light network gains from a batch, which spreads the cost of a call.
+    An accelerator's batches grow with its memory, and it takes hardly longer over a small one than
+    over one segment. On a CPU, only a light network gains from a batch, by making fewer calls.
     """
     if not on_cpu():
-        return (max(1, _ACCELERATOR_BATCH_SAMPLES // segment_samples),) * 2
+        samples = int(min(device_memory() / _BYTES_PER_SAMPLE, _MOST_BATCH_SAMPLES))
+        size = max(1, samples // segment_samples)
+        return size, -(-size // _SMALL_BATCH_SHARE)
     most = _MOST_CPU_BATCH if is_light else 1
     return max(1, min(most, _CPU_BATCH_SAMPLES // segment_samples)), 1
 
@@ -31,10 +35,11 @@ def inference_batches(segment_samples: int, is_light: bool) -> tuple[int, int]:
 def inference_lanes() -> list[jax.Device]:
     """A device for each batch that prediction keeps running at once.
 
-    A CPU runs a batch on each core. An accelerator receives one batch while it works on another.
+    A CPU runs a batch on each core, all with one device and so one compilation. An accelerator
+    receives one batch while it works on another.
     """
     devices = jax.local_devices()
-    return [devices[i % len(devices)] for i in range(THREADS if on_cpu() else 2 * len(devices))]
+    return devices[:1] * THREADS if on_cpu() else 2 * devices
 
 
 def sends_pcm() -> bool:

@@ -78,6 +78,16 @@ class Network:
         module, names = self.module, [x.name for x in fields(Traits)]
         return Traits(**{name: getattr(module, name) for name in names if hasattr(module, name)})
 
+    @property
+    def is_shipped(self) -> bool:
+        return all(part.component.is_shipped for part in (self.part, *self.views))
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Its fields, in a form whose text is the same in every process."""
+        parts = [(part.name, part.items) for part in (self.part, *self.views)]
+        return parts, self.sample_rate, self.samples, self.classes, self.precision, self.frozen
+
     def views_of(self, audio: Float[Array, "batch samples"]) -> Views:
         return Views(**{x.name: computed(x, audio, self.sample_rate) for x in self.views})
 

@@ -25,7 +25,7 @@ _EMBEDDING_VALUES, _EXAMPLES, _TOLERANCE = 30, 8, 2e-3
 
 def signature(network: Network) -> list[float] | None:
     """None for a network that is wholly ascjax's own."""
-    if all(part.component.is_shipped for part in (network.part, *network.views)):
+    if network.is_shipped:
         return None
     return _signature(replace(network, classes=2, precision="float32", frozen=()))
 

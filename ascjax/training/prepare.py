@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,10 +79,12 @@ def prepare(
     cache_root: Path,
     skip_bad_files: bool,
     kept_split: Mapping[str, str] | None = None,
+    meanwhile: Callable[[int], contextlib.AbstractContextManager] = contextlib.nullcontext,
 ) -> Prepared:
     """Decodes and splits the data.
 
     `kept_split` has each clip's side in a stored run, whose split today's rule would not repeat.
+    `meanwhile` takes the number of classes, and gives a context for the decoding.
     """
     dataset.require_labels()
     task = config.task
@@ -97,10 +99,11 @@ def prepare(
             "train.calibrate needs validation data. Set train.validation_fraction, give the data "
             "a validation split, or turn it off."
         )
-    labels_of(clips[clips["split"] != "unused"], task)  # This fails before the slow part.
+    listed = labels_of(clips[clips["split"] != "unused"], task)  # This fails before the slow part.
 
     sources = audio_clips(clips)
-    store, audio, giveaways = decoded(clips, dataset.source, config, cache_root)
+    with meanwhile(len(listed)):
+        store, audio, giveaways = decoded(clips, dataset.source, config, cache_root)
     clips = splits.with_identities(clips, store)
     clips = clips.assign(seen=known.knows(clips, store.sketches))
     bad = clips.iloc[list(store.problems)].query("split != 'unused'")

@@ -1,11 +1,12 @@
 """The fusion report's learning-rate range test, with sweeps vmapped a chunk at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from ascjax.config import RangeTest
 from ascjax.errors import UserError
@@ -35,6 +36,23 @@ def peak_rate(rates: np.ndarray, losses: list[list[float]]) -> float:
     return float(np.median([rates[np.argmin(sweep)] for sweep in losses])) / _DIVISOR
 
 
+def chunks(settings: RangeTest, step_size: Callable[[], int]) -> Int[np.ndarray, "rounds at_once"]:
+    """The numbers of the sweeps, with a row for those that run together. Any spare ones pad it."""
+    most = settings.chunk_size or runtime.copies_that_fit(step_size)
+    rounds = math.ceil(settings.sweeps / most)
+    return np.arange(rounds * math.ceil(settings.sweeps / rounds), dtype="i").reshape(rounds, -1)
+
+
+def stacked(
+    start: State, constants: Constants, sweeps: Int[np.ndarray, " n"], devices: int
+) -> tuple[State, Constants]:
+    """The inputs of some sweeps, on the devices. A lone sweep has no axis of sweeps."""
+    if len(sweeps) == 1:
+        return replicate((start, constants._replace(sweep=sweeps[..., 0])), devices)
+    states = jax.tree.map(lambda x: np.stack([x] * len(sweeps)), start)
+    return replicate((states, constants._replace(sweep=sweeps)), devices)
+
+
 def run_range_test(
     learner: Learner,
     settings: RangeTest,
@@ -54,22 +72,15 @@ def run_range_test(
         order = Order(count, batch_size, (seed, 1 + sweep))
         return loader.batches(order, 0, settings.steps)
 
-    most = settings.chunk_size or runtime.copies_that_fit(
-        lambda: step_bytes(learner, start, next(batches_of(0))[1], fixed)
-    )
-    rounds = math.ceil(settings.sweeps / most)
-    chunks = np.arange(rounds * math.ceil(settings.sweeps / rounds), dtype=np.int32)
-    losses, lag = np.full((len(chunks), settings.steps), np.nan), runtime.dispatches_in_flight()
-    if (count_at_once := len(chunks) // rounds) > 1:
-        progress.say(f"The range test runs {count_at_once} sweeps at a time.")
+    rounds = chunks(settings, lambda: step_bytes(learner, start, next(batches_of(0))[1], fixed))
+    losses, lag = np.full((rounds.size, settings.steps), np.nan), runtime.dispatches_in_flight()
+    if is_stacked := rounds.shape[1] > 1:
+        progress.say(f"The range test runs {rounds.shape[1]} sweeps at a time.")
+    # One sweep at a time runs training's own program, and so compiles nothing more.
+    program = compiled.sweeps if is_stacked else compiled.steps
     with progress.bar("Range test", losses.size * batch_size, "segments") as advance:
-        for sweeps in chunks.reshape(rounds, -1):
-            # One sweep at a time runs training's own program, and so compiles nothing more.
-            program, states, numbers = compiled.steps, start, sweeps[..., 0]
-            if is_stacked := len(sweeps) > 1:
-                states = jax.tree.map(lambda *x: np.stack(x), *[start] * len(sweeps))
-                program, numbers = compiled.sweeps, sweeps
-            states, constants = replicate((states, fixed._replace(sweep=numbers)), loader.devices)
+        for sweeps in rounds:
+            states, constants = stacked(start, fixed, sweeps, loader.devices)
             results, done = [], 0
             for groups in zip(*map(batches_of, sweeps.tolist()), strict=True):
                 steps, batches = groups[0][0], [batch for _, batch in groups]

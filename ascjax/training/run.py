@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -29,7 +30,7 @@ from ascjax.models.network import Variables, merged, parameter_count
 from ascjax.recipes import recipe
 from ascjax.system import files
 from ascjax.system.progress import say
-from ascjax.training import transfer
+from ascjax.training import ahead, transfer
 from ascjax.training import workdir as folders
 from ascjax.training.checkpoints import Checkpoints, Progress, on_host
 from ascjax.training.examples import (
@@ -98,7 +99,10 @@ def train(
         )
         known = combined([x.provenance for x in (donor, teacher) if x])
         kept = folders.kept_split(folder)
-        prepared = prepare(dataset, config, holdout, known, cache_root, skip_bad_files, kept)
+        meanwhile: Any = functools.partial(ahead.compiling, config, responses)
+        meanwhile = contextlib.nullcontext if folders.is_finished(folder) else meanwhile
+        given = dataset, config, holdout, known, cache_root, skip_bad_files
+        prepared = prepare(*given, kept, meanwhile)
         if hosts.is_writer():
             folders.claim(folder, config, prepared.clips, known.revision)
         if hosts.any_host(hosts.is_writer() and folders.is_finished(folder)):

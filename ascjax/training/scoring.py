@@ -39,7 +39,7 @@ class StoredClips:
             store = self.data.store
             return hosts.shared_out(lambda x: joined(engine.results_of(store, x), len(x)), segments)
         batches = self.features.encoded(segments, engine.sizes[0])
-        return joined((engine.classified(x, engine.lanes[0]) for x in batches), len(segments))
+        return joined(map(engine.classified, batches), len(segments))
 
 
 def score_split(model: Model, stored: StoredClips, split: str) -> Scores:

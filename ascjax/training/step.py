@@ -16,7 +16,7 @@ from ascjax.config import Config
 from ascjax.errors import UserError
 from ascjax.frontends.views import Views
 from ascjax.machine import backend, runtime
-from ascjax.machine.parallel import DEVICES, data_parallel
+from ascjax.machine.parallel import DEVICES, data_parallel, replicate
 from ascjax.models.network import Network, Variables
 from ascjax.system import files
 from ascjax.tasks import Task
@@ -197,18 +197,25 @@ def programs(learner: Learner) -> Programs:
 
 
 def step_bytes(learner: Learner, state: State, batches: Batch, constants: Constants) -> int:
-    """The compiler's count of the memory that training needs on each device."""
+    """Compiles the step as training will call it, and gives the memory it needs on each device."""
+    state, constants = replicate((state, constants), batches.gains.shape[0])
     lowered = programs(learner).steps.lower(state, batches, constants, np.int32(0))
     sizes = lowered.compile().memory_analysis()
     return int(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes)
 
 
 def starting_state(learner: Learner, seed: int, batch_size: int) -> State:
-    """The state before the first step, on the host. A run that cannot fit in memory is refused."""
-    start, memory = programs(learner).start, runtime.device_memory()
+    """The state before the first step, on the host."""
+    start = programs(learner).start
+    require_memory(start.eval_shape(seed), learner.network, batch_size)
+    return jax.tree.map(np.array, start(seed))
+
+
+def require_memory(state: Any, network: Network, batch_size: int) -> None:
+    """Refuses a run that cannot fit, given the shapes of its state."""
     # These are lower bounds: the state with its gradients, and a few copies of a batch's audio.
-    weights = 1.5 * sum(4 * leaf.size for leaf in jax.tree.leaves(start.eval_shape(seed)))
-    audio = 16.0 * batch_size * learner.network.samples
+    weights = 1.5 * sum(4 * leaf.size for leaf in jax.tree.leaves(state))
+    audio, memory = 16.0 * batch_size * network.samples, runtime.device_memory()
     audio /= 1 if backend.on_cpu() else jax.device_count()
     for size, setting in ((weights, "model.widths or model.head"), (audio, "train.batch_size")):
         if size > memory:
@@ -216,4 +223,3 @@ def starting_state(learner: Learner, seed: int, batch_size: int) -> State:
                 f"Training would need over {files.size_text(size)} of memory, and there is "
                 f"{files.size_text(memory)}. Lower {setting}."
             )
-    return jax.tree.map(np.array, start(seed))

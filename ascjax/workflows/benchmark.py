@@ -22,6 +22,7 @@ from ascjax.machine import backend, runtime
 from ascjax.machine.parallel import WHOLE, data_parallel, replicate
 from ascjax.system import progress
 from ascjax.system.progress import say
+from ascjax.training.ahead import batch_shapes
 from ascjax.training.checkpoints import on_host
 from ascjax.training.examples import impulse_responses
 from ascjax.training.run import train
@@ -44,18 +45,16 @@ _TRAINING_SECONDS, _LEAST_STEPS, _MOST_FILES = 5.0, 4, 500
 
 
 def random_batch(config: Config, devices: int, steps: int = 1) -> Batch:
-    rng, shape = np.random.default_rng(0), (devices, steps, config.train.batch_size // devices)
-    batch = Batch(
-        pcm=rng.integers(-32_767, 32_767, (*shape, config.audio.segment_samples), np.int16),
+    rng, like = np.random.default_rng(0), batch_shapes(config, CLASSES, devices, steps)
+    shape, features = like.gains.shape, (like.features or {}).items()
+    values = {name: rng.normal(size=x.shape).astype(x.dtype) for name, x in features}
+    return Batch(
+        pcm=None if like.pcm is None else rng.integers(-32_767, 32_767, like.pcm.shape, np.int16),
         gains=np.full(shape, 1e-6, np.float32),
         targets=np.eye(CLASSES, dtype=np.float32)[rng.integers(0, CLASSES, shape)],
         takes_response=np.ones(shape, bool),
+        features=values or None,
     )
-    if not config.caches_features:
-        return batch
-    features = vars(config.network().encoder_shapes()[0]).items()
-    values = {name: rng.normal(size=shape + x.shape[1:]).astype(np.float16) for name, x in features}
-    return batch._replace(pcm=None, features=values | {"as_recorded": batch.takes_response})
 
 
 def random_model(config: Config) -> Model:

@@ -100,6 +100,13 @@ def test_any_audio_in_any_chunks_by_any_route_gives_the_same_windows(
             np.testing.assert_allclose(ours[1], expected[1])
 
 
+def test_a_stale_size_in_a_very_short_file_is_not_taken_for_padding(tmp_path):
+    content = bytearray(encoded(sound := scene(0, 0.2)))
+    struct.pack_into("<I", content, content.index(b"data") + 4, 240)
+    (tmp_path / "a.wav").write_bytes(content)
+    np.testing.assert_allclose(samples(tmp_path / "a.wav"), sound, atol=1e-4)
+
+
 def test_joined_files_and_raw_samples_through_a_pipe(tmp_path):
     first, second = encoded(scene(0, 1)), encoded(scene(1, 1, 16_000), 16_000, "RF64", "PCM_24")
     (tmp_path / "a.wav").write_bytes(first + second)

@@ -17,7 +17,7 @@ from ascjax.inference.classifier import Classifier
 from ascjax.inference.saved import load_model, save_model
 from ascjax.inference.timeline import Timeline
 from ascjax.machine import runtime
-from ascjax.machine.program_cache import drop_damaged_programs
+from ascjax.machine.program_cache import drop_damaged_programs, remembered
 from ascjax.system import outputs
 from ascjax.tasks import MULTI_LABEL
 from tests.support import RATE, random_model, tiny, tone, write, write_classes
@@ -182,6 +182,26 @@ def test_a_compiled_program_that_is_cut_short_is_dropped(trained, cache, tmp_pat
     (tmp_path / "cut-cache").write_bytes(whole.read_bytes()[:500])
     drop_damaged_programs(tmp_path)
     assert [path.name for path in tmp_path.glob("*-cache")] == ["whole-cache"]
+
+
+def test_a_program_is_traced_once_for_its_key_unless_its_file_is_damaged(cache):
+    x, traces = np.arange(3, dtype=np.float32), []
+
+    def answer(key, factor):
+        def traced():
+            traces.append(key)
+            return [(lambda x: factor * x, x)]
+
+        (function,) = remembered(key, 1, traced)
+        return function(x).tolist()
+
+    assert answer("twice", 2) == answer("twice", 2) == [0, 2, 4]
+    assert answer("thrice", 3) == [0, 3, 6]
+    for path in (cache / "compiled-programs").glob("traced*"):
+        if len(content := path.read_bytes()) < 1000:  # The other tests' programs are larger.
+            path.write_bytes(content[:50])
+    assert answer("twice", 2) == [0, 2, 4]
+    assert traces == ["twice", "thrice", "twice"]
 
 
 @pytest.mark.parametrize("name", ["fusion", "resnext", "compact", "texture", "gabor", "gabor-late"])

@@ -52,6 +52,24 @@ def test_logits_gradients_and_running_statistics(config, float64):
             assert_close(ours[name], buffer.numpy(), 1e-8)
 
 
+@pytest.mark.parametrize("name", ["compact", "pretrained"])
+def test_the_ensembles_logits_from_audio(name):
+    from tools.torch_views import ensemble_inputs
+
+    config, rng = ascjax.recipe(name), np.random.default_rng(0)
+    network = config.network(3)
+    variables = jax.tree.map(
+        lambda x: rng.normal(0, np.prod(x.shape[:-1]) ** -0.5, x.shape).astype("f"),
+        network.shapes(),
+    )
+    audio = rng.normal(0, 0.01, (2, network.samples)).astype("f")
+    audio *= 1 + np.sin(np.arange(network.samples, dtype="f") / 900) ** 2
+    ours = jax.jit(lambda x: network.apply(variables, network.views_of(x))[0][0])(audio)
+    peer, samples = torch_models.build(config, 3), torch.tensor(audio)
+    peer.load_state_dict(torch_models.to_torch(peer, variables))
+    assert_close(ours, peer(samples, *ensemble_inputs(config)(samples)).detach().numpy(), 1e-3)
+
+
 def test_one_cycle():
     sgd = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0, momentum=0.9)
     schedule = torch.optim.lr_scheduler.OneCycleLR(sgd, 1.0, total_steps=45)

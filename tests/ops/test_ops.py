@@ -166,9 +166,9 @@ def test_bound_weights_leave_only_the_work_on_the_input():
         return {"y": jnp.tanh(weights["a"] @ weights["b"]) @ x + jnp.arange(2.0), "b": weights["b"]}
 
     weights, x = {"a": np.ones((2, 5), "f") / 9, "b": np.eye(5, 3, dtype="f")}, np.ones(3, "f")
-    bound = staging.bind(function, weights, jax.ShapeDtypeStruct(x.shape, x.dtype))
-    jax.tree.map(np.testing.assert_allclose, jax.jit(lambda f: f(x))(bound), function(weights, x))
-    assert "tanh" not in str(jax.make_jaxpr(bound)(x))
+    prepare, finish = staging.split(function, weights, x)
+    jax.tree.map(np.testing.assert_allclose, finish(prepare(weights), x), function(weights, x))
+    assert "tanh" not in str(jax.make_jaxpr(finish)(prepare(weights), x))
 
 
 @few

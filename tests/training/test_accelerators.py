@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -94,7 +95,24 @@ def test_nearly_every_row_is_real_for_many_files_of_any_length(trained, monkeypa
         batches, sound = [], tone(300, 4)
         ascjax.load(trained).predict_many([sound[:n] for n in lengths], RATE)
         real, run = np.sum(batches, axis=0)
-        assert real >= 0.97 * run and run - real < 64
+        assert real >= 1000 and run - real < sizes[0]  # Only the last batch is padded.
+
+
+@pytest.mark.slow
+def test_a_run_finds_its_large_programs_compiled_by_other_threads(tones, tmp_path, monkeypatch):
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and fun_name in ("jit(_call)", "jit(_fun)"):
+            threads.append(threading.current_thread().name)
+
+    monkeypatch.setattr(runtime, "inference_batches", lambda *_: (4, 4))
+    config, threads = tiny(model__head=(11,), train__epochs=1), []  # No other test has this width.
+    config = config.override(SEARCH | {"range_test.chunk_size": 2})
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        ascjax.train(config, tones, tmp_path, robustness=False)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert len(threads) >= 3 and all(x.startswith("ascjax-compiler") for x in threads), threads
 
 
 def test_sharded_rows_load_in_pieces_and_reach_any_device(monkeypatch):
