@@ -27,15 +27,14 @@ def band_powers(
     >>> band_powers(jnp.array([1, 2j, 3 + 4j]), filterbank).tolist()
     [3.0, 27.0]
     """
-    count, parts, power = filterbank.shape[1], [], power_of(spectra)
-    if exponent != 2:  # The floor keeps a root's gradient finite on silence.
-        power = jnp.maximum(power, 1e-36) ** (exponent / 2)
+    count, parts = filterbank.shape[1], []
     step = _BANDS_PER_PRODUCT if backend.on_cpu() or backend.is_plain() else count
     for first in range(0, count, step):
         weights = filterbank[:, first : first + step]
         used = np.flatnonzero(weights.any(axis=1))
         bins = slice(used[0], used[-1] + 1)
-        parts.append(
-            jnp.matmul(power[..., bins], weights[bins].astype(power.dtype), precision="highest")
-        )
+        power = power_of(spectra[..., bins])
+        if exponent != 2:  # The floor keeps a root's gradient finite on silence.
+            power = jnp.maximum(power, 1e-36) ** (exponent / 2)
+        parts.append(jnp.matmul(power, weights[bins].astype(power.dtype), precision="highest"))
     return jnp.concatenate(parts, axis=-1)
