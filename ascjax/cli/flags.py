@@ -44,7 +44,7 @@ COMMANDS = {
         "Classify files and folders, or with the path -, WAV or raw audio from a pipe.",
         "--model=runs/a day.flac --events --plot=day.png",
         "model",
-        "output format events min_seconds timeline overlap smooth plot top embeddings "
+        "output format events counts min_seconds timeline overlap smooth plot top embeddings "
         "always_answer without sample_rate channels",
         "PATH...",
     ),
@@ -110,7 +110,7 @@ def _define() -> flags.FlagValues:
         "holdout": "COLUMN=VALUE: test on these clips, and train on the rest.",
         "by": "The column whose values are held out in turn, such as city, device or fold.",
         "cache_dir": "Where decoded audio and compiled programs go, if not in your cache.",
-        "plot": "A PNG, PDF or SVG file for the timeline of one recording.",
+        "plot": "A PNG, PDF or SVG file for the timeline of one recording, or for --counts.",
         "without": "A branch to remove: a fusion model's waveform or spectrogram.",
         "microphones": "A folder of real impulse responses to add to --robustness.",
         "vary": "NAME=A,B,C: train with each value of one setting. Put ; between lists.",
@@ -144,10 +144,12 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_enum(
         "format",
         None,
-        ["csv", "json", "audacity", "dcase"],
+        ["csv", "json", "audacity", "raven", "dcase"],
         "The default is csv, or as --output is named.",
         values,
     )
+    counts = "Count the events of each class in each hour or day, by the recorders' clocks."
+    flags.DEFINE_enum("counts", None, ["hour", "day"], counts, values)
     flags.DEFINE_enum("task", None, ["1a", "1b"], "The task, which --label also names.", values)
     flags.DEFINE_float("overlap", 0, "The share by which windows overlap.", 0, 0.95, values)
     flags.DEFINE_float("smooth", 0, "Average the timeline over this many seconds.", 0, None, values)

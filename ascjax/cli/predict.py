@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,13 +14,16 @@ import numpy as np
 
 from ascjax.audio import pcm
 from ascjax.audio.clips import Clip
+from ascjax.audio.clock import start_time
 from ascjax.audio.decoding import find_files, from_pipe, is_audio
 from ascjax.audio.recording import BadAudioError, InMemory
 from ascjax.cli.flags import Invocation
 from ascjax.cli.models import load_models
-from ascjax.errors import UserError
-from ascjax.inference import audioset_model, output
+from ascjax.errors import UserError, listing
+from ascjax.inference import audioset_model, event_tables, output
 from ascjax.inference.classifier import Classifier
+from ascjax.inference.counts import counts_of
+from ascjax.inference.events import Found
 from ascjax.inference.prediction import Prediction
 from ascjax.system import files, outputs
 from ascjax.system.progress import say
@@ -45,25 +49,33 @@ def _audio_files(operands: list[str]) -> list[str]:
 
 def _format(flags: Any, paths: list[str]) -> str:
     """The output's format, once the flags are known to go together."""
-    by_suffix = {".json": "json"} | ({".txt": "audacity"} if flags.events else {})
+    has_events = flags.events or flags.counts
+    by_suffix = {".json": "json"} | (
+        {".txt": "audacity"} if flags.events and not flags.counts else {}
+    )
     form = flags.format or by_suffix.get(Path(flags.output or "").suffix.lower(), "csv")
     is_picture = Path(flags.plot or "").suffix.lower() in (".png", ".pdf", ".svg")
     columns = flags.timeline or flags.embeddings or flags.top
-    needs_files = flags.events or flags.plot or flags.smooth or flags.embeddings or flags.output
+    needs_files = has_events or flags.plot or flags.smooth or flags.embeddings or flags.output
     for is_wrong, message in (
         (flags.plot and not is_picture, "--plot takes a .png, .pdf or .svg"),
         (flags.plot and flags.plot == flags.output, "--plot and --output name the same file"),
-        (form == "dcase" and (columns or flags.events), "DCASE's format is fixed"),
+        (form == "dcase" and (columns or has_events), "DCASE's format is fixed"),
         (flags.timeline and flags.embeddings, "Embeddings are of whole files; drop --timeline"),
-        (flags.events and columns, "--events has no --timeline, --embeddings or --top"),
+        (has_events and columns, "--events has no --timeline, --embeddings or --top"),
+        (flags.counts and form not in ("csv", "json"), "--counts are written as CSV or JSON"),
+        (form == "raven" and not flags.events, "A Raven table needs --events"),
         (flags.smooth and not (flags.timeline or flags.plot), "--smooth needs --timeline"),
         (
-            flags.min_seconds is not None and not (flags.events or flags.plot),
+            flags.min_seconds is not None and not (has_events or flags.plot),
             "--min_seconds needs --events",
         ),
         (form == "audacity" and not flags.events, "Audacity's labels need --events"),
         (form == "audacity" and len(paths) > 1, "Audacity's labels are of a single file"),
-        (flags.plot and len(paths) > 1, "--plot draws one recording; name a single file"),
+        (
+            flags.plot and len(paths) > 1 and not flags.counts,
+            "--plot draws one recording; name a single file",
+        ),
         (
             any(map(_is_headerless, paths)) and not flags.sample_rate,
             "Give --sample_rate for raw audio",
@@ -122,11 +134,39 @@ def _live_rows(classifier: Classifier, flags: Any, top: int) -> Iterator[dict[st
         raise UserError(f"The pipe's audio {error}.") from None
 
 
-def _draw(flags: Any, result: Prediction) -> None:
+def _draw(path: str, picture: str, *data: Any) -> None:
     from ascjax.evaluation import plots  # Matplotlib takes a while to import.
 
-    figure, path = plots.timeline(result, result.events(flags.min_seconds)), Path(flags.plot)
-    files.write(path, plots.rendered(figure, path.suffix[1:].lower(), "ascjax timeline"))
+    figure, form = getattr(plots, picture)(*data), Path(path).suffix[1:].lower()
+    files.write(Path(path), plots.rendered(figure, form, "ascjax timeline"))
+
+
+def _clocks(paths: list[str], flags: Any) -> dict[str, datetime | None]:
+    clocks = {path: start_time(path) for path in paths if flags.events or flags.counts}
+    if flags.counts and (unknown := [x for x in paths if not clocks[x] and Path(x).is_file()]):
+        raise UserError(
+            f"--counts needs the time at which each recording began, and {listing(unknown, 3)} "
+            "state none. Put it in the name, as in site_20260514_063000.wav. An AudioMoth's T.WAV "
+            "files must first be expanded, with its configuration app."
+        )
+    return clocks
+
+
+def _write_events(
+    file: IO[str], form: str, found: Iterator[Found], model: Classifier, flags: Any, has_times: bool
+) -> None:
+    if flags.counts:
+        counts = list(counts_of(found, model.labels, flags.counts))
+        event_tables.write_counts(file, form, counts)
+        if flags.plot and counts:
+            _draw(flags.plot, "counts", counts, flags.counts)
+    elif form == "raven":
+        framings = [member.spec.framing for member in model.members]
+        event_tables.write_raven(file, found, max(x.cutoff or x.sample_rate // 2 for x in framings))
+    elif form == "audacity":
+        event_tables.write_audacity(file, found)
+    else:
+        event_tables.write_events(file, form, found, has_times)
 
 
 def _as_listed(path: str, table: str | None) -> str:
@@ -138,7 +178,7 @@ def _as_listed(path: str, table: str | None) -> str:
 
 def predict(call: Invocation) -> None:
     flags, paths, problems = call.flags, _audio_files(call.operands), {}
-    form = _format(flags, paths)
+    form, clocks = _format(flags, paths), _clocks(paths, flags)
     if flags.output:
         outputs.claim_table(Path(flags.output), "predict")
     if flags.plot:
@@ -147,6 +187,12 @@ def predict(call: Invocation) -> None:
     top = _YAMNET_TOP * (flags.model == [audioset_model.NAME]) if flags.top is None else flags.top
     if paths == [_PIPE]:
         return _write_rows(sys.stdout, form, _live_rows(classifier, flags, top), top)
+
+    has_events = flags.events or flags.counts
+
+    def found(path: str, result: Prediction) -> Found:
+        events, seconds = result.events(flags.min_seconds), float(result.timeline.edges[-1])
+        return Found(_as_listed(path, flags.output), events, seconds, clocks[path])
 
     def results() -> Iterator[tuple[str, Prediction]]:
         answers = classifier.predict_clips([_clip(x, flags) for x in paths], flags.overlap)
@@ -158,9 +204,9 @@ def predict(call: Invocation) -> None:
                 result = dataclasses.replace(
                     result, timeline=result.timeline.smoothed(flags.smooth)
                 )
-            if flags.plot:
-                _draw(flags, result)
-            if not (flags.events and result.reason and result.events(flags.min_seconds)):
+            if flags.plot and not flags.counts:
+                _draw(flags.plot, "timeline", result, result.events(flags.min_seconds))
+            if not (has_events and result.reason and result.events(flags.min_seconds)):
                 unanswered.note(path, result)
             yield path, result
 
@@ -168,10 +214,9 @@ def predict(call: Invocation) -> None:
     with target or contextlib.nullcontext(sys.stdout) as file:
         if form == "dcase":
             output.write_dcase(file, classifier.labels, results())
-        elif flags.events:
-            named = ((_as_listed(path, flags.output), result) for path, result in results())
-            events = ((name, x) for name, result in named for x in result.events(flags.min_seconds))
-            output.write_events(file, form, events)
+        elif has_events:
+            recordings = itertools.starmap(found, results())
+            _write_events(file, form, recordings, classifier, flags, any(clocks.values()))
         else:
             _write_rows(
                 file, form, output.records(results(), flags.timeline, flags.embeddings, top), top

@@ -1,17 +1,19 @@
 """Pictures of runs and results. Each function returns a figure; none touches pyplot's state."""
 
+import collections
 import io
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, dates
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, MultipleLocator
 
 from ascjax.evaluation.metrics import hits
 from ascjax.evaluation.scores import Scores
+from ascjax.inference.counts import PERIODS, Count
 from ascjax.inference.events import Event
 from ascjax.inference.prediction import Prediction
 
@@ -170,6 +172,34 @@ def timeline(result: Prediction, events: Sequence[Event]) -> Figure:
     axis.set_xlabel(f"Time ({unit})" + ", blank where silent" * bool(windows.silent.any()))
     axis.invert_yaxis()
     figure.colorbar(mesh, ax=[strip, axis], label="Probability", pad=0.02)
+    return figure
+
+
+def counts(rows: Sequence[Count], unit: str) -> Figure:
+    """A row of bars for each of the commonest classes, over one for the minutes recorded."""
+    totals = collections.Counter[str]()
+    for row in rows:
+        totals[row.label] += row.events
+    shown = [label for label, total in totals.most_common(_MOST_TAGS) if total]
+    figure = Figure(figsize=(9.6, 1.7 + 0.8 * len(shown)), layout="constrained")
+    axes = figure.subplots(len(shown) + 1, sharex=True, squeeze=False)[:, 0]
+    for axis, label, name in zip(
+        axes, [*shown, None], [*_names(shown), "Minutes\nrecorded"], strict=True
+    ):
+        own = [x for x in rows if x.label == (label or rows[0].label)]
+        heights = np.array([x.events if label else x.minutes_recorded for x in own])
+        starts = dates.date2num([x.period.replace(tzinfo=None) for x in own])
+        ends, colour = starts + PERIODS[unit] / PERIODS["day"], "C0" if label else "0.6"
+        # One outline for all the bars is quick to draw, even for a year of hours.
+        edges, tops = np.c_[starts, starts, ends, ends], np.outer(heights, [0, 1, 1, 0])
+        axis.fill_between(edges.ravel(), tops.ravel(), color=colour, linewidth=0)
+        axis.set_ylabel(name, rotation=0, ha="right", va="center")
+        axis.set_ylim(0)
+        axis.yaxis.set_major_locator(MaxNLocator(2, integer=True))
+    axes[0].set_title(f"Events in each {unit}" if shown else "No events")
+    axes[-1].xaxis.set_major_locator(locator := dates.AutoDateLocator())
+    axes[-1].xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    axes[-1].set_xlabel("The recorder's clock")
     return figure
 
 

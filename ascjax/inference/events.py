@@ -6,6 +6,7 @@ stretch, while a real change is placed where the evidence turns.
 """
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,15 @@ class Event(NamedTuple):
     end: float
     label: str
     confidence: float
+
+
+class Found(NamedTuple):
+    """One recording's events, with its length, and when it `began` if its recorder says."""
+
+    name: str
+    events: list[Event]
+    seconds: float
+    began: datetime | None = None
 
 
 def events_of(

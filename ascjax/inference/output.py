@@ -1,4 +1,4 @@
-"""Writes predictions as they arrive: CSV, JSON, Audacity's labels or DCASE's format."""
+"""Writes predictions as they arrive: CSV, JSON or DCASE's format."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,9 +8,8 @@ from typing import IO, Any
 import numpy as np
 
 from ascjax.errors import UserError, listing
-from ascjax.inference.events import Event
 from ascjax.inference.prediction import Prediction, Window
-from ascjax.system.files import marked, write_rows
+from ascjax.system.files import write_rows
 
 Results = Iterable[tuple[str, Prediction]]
 
@@ -63,23 +62,6 @@ def _answer(result: Prediction | Window, labels: Sequence[str], top: int) -> dic
     shown = np.argsort(-values, kind="stable")[:top] if top else np.arange(len(values))
     probabilities = dict(zip((labels[i] for i in shown), _rounded(values[shown]), strict=True))
     return {"label": result.label, "reason": result.reason, "probabilities": probabilities}
-
-
-def write_events(file: IO[str], form: str, events: Iterable[tuple[str, Event]]) -> None:
-    """CSV, JSON, or the label track that Audacity imports."""
-    rows = (
-        {"filename": name, "start": round(x.start, 4), "end": round(x.end, 4)}
-        | {"label": x.label, "confidence": round(x.confidence, 4)}
-        for name, x in events
-    )
-    if form == "json":
-        write_json(file, rows)
-    elif form == "audacity":
-        for x in rows:  # Audacity has no quoting.
-            file.write(f"{x['start']:.6f}\t{x['end']:.6f}\t{marked(str(x['label']), True)}\n")
-    else:
-        write_rows(file, [["filename", *Event._fields]])
-        write_rows(file, (list(row.values()) for row in rows))
 
 
 def _rounded(values: Iterable[float]) -> list[float]:

@@ -10,8 +10,8 @@ import ascjax
 from ascjax import UserError
 from ascjax.datasets.layouts import load_dataset
 from ascjax.datasets.times import SPAN
-from ascjax.inference.events import Event, best_paths
-from ascjax.inference.output import write_events
+from ascjax.inference import event_tables
+from ascjax.inference.events import Event, Found, best_paths
 from ascjax.inference.prediction import Prediction
 from ascjax.inference.timeline import Timeline
 from ascjax.tasks import MULTI_LABEL, SINGLE_LABEL
@@ -127,15 +127,20 @@ def test_a_recording_with_no_answer_has_no_events():
 
 @given(
     labels=st.lists(st.text("-=+@'\"a(, é", min_size=1), min_size=1, max_size=3),
-    form=st.sampled_from(["csv", "json", "audacity"]),
+    form=st.sampled_from(["csv", "json", "audacity", "raven"]),
 )
 def test_events_read_back_as_they_were_written(tmp_path_factory, labels, form):
     labels = [label.strip() or "a" for label in labels]
     folder = tmp_path_factory.mktemp("events")
     (folder / "-a.wav").touch()
-    path = folder / ("-a.txt" if form == "audacity" else f"events.{form}")
+    path = folder / ("-a.txt" if form in ("audacity", "raven") else f"events.{form}")
     with path.open("w", encoding="utf-8", newline="") as file:
-        events = [("-a.wav", Event(n, n + 0.5, x, 0.9)) for n, x in enumerate(labels)]
-        write_events(file, form, events)
+        found = [Found("-a.wav", [Event(n, n + 0.5, x, 0.9) for n, x in enumerate(labels)], 99)]
+        if form == "audacity":
+            event_tables.write_audacity(file, found)
+        elif form == "raven":
+            event_tables.write_raven(file, found, 8000)
+        else:
+            event_tables.write_events(file, form, found, has_times=True)
     clips = load_dataset(path).clips
     assert clips["label"].tolist() == labels and set(clips["filename"]) == {"-a.wav"}
