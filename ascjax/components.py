@@ -69,7 +69,9 @@ class Component:
 
     @property
     def is_shipped(self) -> bool:
-        return str(self.build.__module__).startswith("ascjax.")
+        """A user's wrapper takes the module's name of the function that it wraps."""
+        is_wrapper = hasattr(self.build, "__wrapped__")
+        return str(self.build.__module__).startswith("ascjax.") and not is_wrapper
 
     @property
     def is_recorder(self) -> bool:

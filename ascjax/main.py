@@ -1,11 +1,11 @@
 """The program behind `ascjax` and `python -m ascjax.main`."""
 
-import contextlib
 import gc
 import importlib
 import io
 import os
 import sys
+import threading
 import traceback
 
 from ascjax import __version__
@@ -56,7 +56,7 @@ def main(arguments: list[str]) -> int:
 def _message(error: Exception) -> str | None:
     """What to tell the user. It is None for an error that is not theirs to mend."""
     if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
-        return "Out of memory. Lower --config.train.batch_size."
+        return "Out of memory. In training, lower --config.train.batch_size."
     return str(error) if isinstance(error, UserError | OSError) else None
 
 
@@ -67,11 +67,12 @@ def run() -> None:
     # and again and then at exit, would be a quarter of a short command's time.
     gc.set_threshold(100_000)
     status = main(sys.argv[1:])
-    if status:  # An orderly exit would wait for any thread that is still compiling.
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
-    gc.freeze()
+    if any(x.name.startswith("ascjax-compiler") for x in threading.enumerate()):
+        sys.stderr.flush()
+        os._exit(status)  # The run failed before it began, and need not wait for its programs.
+    if not any(x.startswith(("--config", "--plugin")) for x in sys.argv):
+        gc.freeze()  # A user's file may rely on the last collection to close what it has opened.
+    sys.exit(status)
 
 
 if __name__ == "__main__":

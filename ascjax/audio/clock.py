@@ -31,7 +31,7 @@ def start_time(path: str) -> datetime | None:
 
 def stamp(start: datetime | None, seconds: float) -> str | None:
     """The time so many seconds after `start`, in ISO 8601."""
-    return start and (start + timedelta(seconds=seconds)).isoformat(timespec="milliseconds")
+    return (start + timedelta(seconds=seconds)).isoformat("T", "milliseconds") if start else None
 
 
 def _audiomoth(path: str) -> datetime | None:

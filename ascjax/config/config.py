@@ -229,7 +229,8 @@ def _in_use(config: Config) -> tuple[set[str], dict[str, str]]:
             reason = "frozen features are computed once, so only the audio can be augmented"
             idle |= {f"augment.{name}": reason for name in part.values}
     for prefix, is_idle, reason in (
-        ("train.cop", not traits.frozen_features, "the network has no frozen features"),
+        ("train.copies", not traits.frozen_features, "the network has no frozen features"),
+        ("train.copy_budget", not traits.frozen_features, "the network has no frozen features"),
         ("train.blend_folds", not traits.prefit, "the network is no ensemble of heads"),
         (
             "train.fine_tune",

@@ -56,7 +56,8 @@ def encode(network: Network, variables: Variables, audio: Float[Array, "batch sa
     pcm, gains = quantize(audio)  # Training read its audio from the store, rounded like this.
     audio = pcm * gains[:, None]
     views = network.views_of(audio)
-    spectra = vars(views).get("coarse_spectrum", coarse_spectrum(audio, network.sample_rate))
+    is_ours = any(x.name == "coarse_spectrum" and x.component.is_shipped for x in network.views)
+    spectra = views.coarse_spectrum if is_ours else coarse_spectrum(audio, network.sample_rate)
     return Encoded(network.encode(variables, views), spectra, gains)
 
 
@@ -143,9 +144,8 @@ class Encoder:
         self.sizes = runtime.inference_batches(network.samples, is_light)
         self.lanes = runtime.inference_lanes()
         self._turns, self.compiled_sizes = itertools.cycle(self.lanes), set[int]()
-        # Each size is traced, and each device gets the weights, on first use.
-        of_size = functools.cache(self._stages)
-        self._placed = functools.cache(lambda size, device: jax.device_put(of_size(size), device))
+        self._traced: dict[int, list[Partial]] = {}
+        self._on_devices: dict[tuple[int, Any], list[Partial]] = {}
 
     def job(self, parts: list[Rows], size: int) -> Callable[[], Any]:
         """The work of one batch, for any thread. Rows of zeros fill what the parts leave."""
@@ -178,6 +178,14 @@ class Encoder:
             for leaf in jax.tree.leaves((stage, _call(stage, noise))):
                 digest.update(np.asarray(leaf).tobytes())
         return digest.digest()
+
+    def _placed(self, size: int, device: Any) -> list[Partial]:
+        """Each size is traced, and each device gets the weights, on first use."""
+        if size not in self._traced:
+            self._traced[size] = self._stages(size)
+        if (size, device) not in self._on_devices:
+            self._on_devices[size, device] = jax.device_put(self._traced[size], device)
+        return self._on_devices[size, device]
 
     def _stages(self, size: int) -> list[Partial]:
         network = replace(self._network, classes=2)  # Every set of labels shares the program.
@@ -291,7 +299,8 @@ class Packer:
     def _launch(self, size: int) -> None:
         (job, owners), lanes = self._next_batch(size), len(self._engine.lanes)
         self._running.append((_threads(lanes).submit(job), owners))
-        # Once one GPU has compiled a program, the others read it from JAX's persistent cache.
+        # The first batch of a size is awaited, so that one GPU compiles its program and the others
+        # read that from JAX's persistent cache.
         self._collect(leaving=2 * lanes if size in self._engine.compiled_sizes else 0)
         self._engine.compiled_sizes.add(size)
 

@@ -10,12 +10,15 @@ from typing import Any
 
 import flax
 import jax
+import numpy as np
 
 from ascjax.system import files
 
 _STAMP = ".checked"
-# These are read on import, so that they describe the code that runs, even if it is edited later.
-_SOURCE_TIMES = sorted(x.stat().st_ctime_ns for x in Path(__file__).parents[1].rglob("*.py"))
+# The source is read on import, so that this is the code that runs, even if it is edited later.
+_SOURCE = hashlib.sha256(
+    b"".join(x.read_bytes() for x in sorted(Path(__file__).parents[1].rglob("[!.]*.py")))
+).hexdigest()
 
 
 def cache_compilations(cache_root: Path) -> None:
@@ -56,7 +59,8 @@ def remembered(
     """Some functions of ascjax's own, which an earlier process may have traced already.
 
     JAX finds a compiled program by its text, and so traces it first, which takes longer than
-    classifying a short file. `traced` gives each of `count` functions, followed by its arguments.
+    classifying a short file. `traced` is called only if there is no such trace. It returns `count`
+    tuples, each of a function and its example arguments.
     """
     folder = jax.config.values["jax_compilation_cache_dir"]
     if not folder or not Path(folder, _STAMP).exists():  # The user's own cache is left to JAX.
@@ -76,4 +80,5 @@ def remembered(
 def _environment() -> str:
     """All else that a trace depends on."""
     settings = [jax.config.values[f"jax_{x}"] for x in ("enable_x64", "default_matmul_precision")]
-    return repr((_SOURCE_TIMES, jax.__version__, flax.__version__, jax.default_backend(), settings))
+    versions = jax.__version__, flax.__version__, np.__version__
+    return repr((_SOURCE, versions, jax.default_backend(), settings))

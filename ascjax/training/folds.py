@@ -1,6 +1,7 @@
 """The training set that a network's `prefit` borrows: frozen features, and runs on their folds."""
 
 import functools
+import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class Folds:
         return self.examples.features_of(evenly_spaced(len(self.numbers), _MOST_ROWS))
 
     def out_of_fold(self, fitted: Mapping[str, np.ndarray], method: str) -> OutOfFold:
-        examples, folds = self.examples, self.numbers
+        examples, folds, stop = self.examples, self.numbers, threading.Event()
         say(f"Weighing the heads on {self.config.train.blend_folds} folds of the recordings.")
         start = self.start._replace(
             variables=merged(self.start.variables, {"fitted": dict(fitted)})
@@ -67,16 +68,18 @@ class Folds:
             held = np.flatnonzero((folds == fold) & is_held & is_known.all(1))
             if not (len(held) and (folds != fold).any()):
                 return held[:0], np.zeros((0, *like.shape[1:]))
-            variables = self._trained(start, examples.subset(np.flatnonzero(folds != fold)))
+            variables = self._trained(start, examples.subset(np.flatnonzero(folds != fold)), stop)
             batches = np.resize(held, (-(-len(held) // _ROWS_AT_ONCE), _ROWS_AT_ONCE))
             logits = [apply(variables, examples.features_of(rows)) for rows in batches]
             return held, np.concatenate(logits)[: len(held)]
 
         # Several hosts must launch their collectives in one order, so they take the folds in turn.
         with ThreadPoolExecutor(THREADS + 1 if jax.process_count() == 1 else 1) as pool:
-            held, logits = map(
-                np.concatenate, zip(*pool.map(of_fold, np.unique(folds)), strict=True)
-            )
+            try:
+                results = list(pool.map(of_fold, np.unique(folds)))
+            finally:
+                stop.set()  # After Ctrl-C, the folds that are still running need not finish.
+        held, logits = map(np.concatenate, zip(*results, strict=True))
         order = np.argsort(held)
         found = examples.subset(held := held[order])
         return OutOfFold(
@@ -88,7 +91,7 @@ class Folds:
             as_recorded=found.features["as_recorded"][found.feature_rows],
         )
 
-    def _trained(self, start: State, examples: Examples) -> Variables:
+    def _trained(self, start: State, examples: Examples, stop: threading.Event) -> Variables:
         """The run's own schedule on these examples. It takes seconds, so it keeps no checkpoint."""
         settings, order = self.config.train, training_order(self.config, examples, is_quiet=True)
         total = epochs_of(self.config, order) * order.steps_per_epoch
@@ -102,6 +105,8 @@ class Folds:
                 state, batches, constants, np.int32(steps.stop)
             )
             losses.block_until_ready()
+            if stop.is_set():
+                break
         return on_host(state.variables)
 
 

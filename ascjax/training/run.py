@@ -141,7 +141,12 @@ def _start(
         head = merged(head, {"fitted": {k: np.asarray(x, np.float32) for k, x in fitted.items()}})
     if settings.fine_tune:
         return on_host(state_of(learner, merged(encoder, head))), {}, examples, None
-    return start._replace(variables=head), encoder, cached, cache
+    return (
+        start._replace(variables=head),
+        encoder,
+        cached,
+        cache if config.caches_features else None,
+    )
 
 
 def _fit(

@@ -1,4 +1,7 @@
-"""Scores a model on a split of its own run, from the decoded audio and as `predict` would."""
+"""Scores a model on a split of its own run, from the decoded audio and as `predict` would.
+
+Cached features are float16, which moves a probability by a few ten-thousandths.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

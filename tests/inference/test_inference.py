@@ -1,5 +1,8 @@
 import json
 import shutil
+import subprocess
+import sys
+import weakref
 from pathlib import Path
 
 import jax
@@ -182,6 +185,22 @@ def test_a_compiled_program_that_is_cut_short_is_dropped(trained, cache, tmp_pat
     (tmp_path / "cut-cache").write_bytes(whole.read_bytes()[:500])
     drop_damaged_programs(tmp_path)
     assert [path.name for path in tmp_path.glob("*-cache")] == ["whole-cache"]
+
+
+def test_an_engine_frees_its_weights_without_the_garbage_collector(trained):
+    (own := load_model(trained).engine()).compile()
+    reference = weakref.ref(own)
+    del own
+    assert reference() is None
+
+
+def test_a_users_recipe_can_leave_a_file_open(tmp_path):
+    log, lines = tmp_path / "log.txt", ["import ascjax", "log = open('log.txt', 'w')"]
+    lines += ["def get_config():", "    log.write('read')", "    return ascjax.recipe('none')"]
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "ascjax.main", "describe", "--config=mine.py"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1
+    assert log.read_text() == "read"
 
 
 def test_a_program_is_traced_once_for_its_key_unless_its_file_is_damaged(cache):
