@@ -232,7 +232,7 @@ class Ensemble(nn.Module):
     def forward(self, audio: Tensor, colour: Tensor, *features: Tensor) -> Tensor:
         if hasattr(self, "trunk"):
             means = self.trunk(features[-1])
-            roots = [(torch.hstack(pair) + 1e-4).sqrt() for pair in (means[:2], means[2:])]
+            roots = [(torch.cat(pair, 1) + 1e-4).sqrt() for pair in (means[:2], means[2:])]
             features = *features[:-1], *roots
         logits = []
         for name, x in zip(self.heads, features, strict=True):
