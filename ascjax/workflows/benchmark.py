@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import soundfile
 
+from ascjax import __version__
 from ascjax.augment.pipeline import augmented_views
 from ascjax.config import Config
 from ascjax.inference.classifier import Classifier
@@ -145,8 +146,8 @@ def benchmark(
         "name": config.name,
         "hardware": runtime.hardware(most),
         "machine": platform.machine(),
-        "versions": {"python": platform.python_version()}
-        | {name: importlib.metadata.version(name) for name in ("ascjax", "jax", "jaxlib", "flax")},
+        "versions": {"python": platform.python_version(), "ascjax": __version__}
+        | {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")},
         "train_segments_per_second": rows[0]["segments_per_second"],
         "projected_for": {"segments": segments, "epochs": config.train.epochs},
         "train": rows,
